@@ -1,0 +1,91 @@
+"""Greedy evaluation, during a run and with `--evaluate`."""
+
+import json
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evals.video import Camera, check_rendering
+from utils import folder, hub
+from utils.errors import NotFiniteError, UserError, warn
+from utils.generators import GlobalGenerators, generators_preserved
+from utils.scores import summarize
+from wrappers.episodes import Episodes
+from wrappers.make import Policy
+
+STEP_CAP = 10_000  # for an env without a time limit
+
+
+class Evaluator:
+    """Plays `greedy(state, args, env)` on a new `build_env(args, render_mode)`, touching nothing of training's."""
+
+    def __init__(
+        self,
+        args: Any,
+        build_env: Callable[[Any, str | None], Episodes],
+        greedy: Callable[[Any, Any, Episodes], Policy],
+    ) -> None:
+        self.args, self._build_env, self._greedy = args, build_env, greedy
+        self._films = args.capture_video or args.upload_model
+        self._warned_of_cap = False
+        if self._films:
+            try:
+                with generators_preserved():
+                    check_rendering(lambda render_mode: build_env(args, render_mode))
+            except UserError as error:
+                if args.capture_video:
+                    raise
+                warn(f"the upload will have no video: {error}")
+                self._films = False
+
+    def play(self, state: Any, video: Path) -> Generator[dict[str, Any], None, None]:
+        """Yield the last `info` of each episode. The first is filmed into `video`, if the flags ask for it."""
+        with generators_preserved(), closing(self._build_env(self.args, "rgb_array" if self._films else None)) as env:
+            policy = self._greedy(state, self.args, env)
+            for episode in range(self.args.eval_episodes):
+                seed = int(np.random.SeedSequence(self.args.seed, spawn_key=(episode,)).generate_state(1)[0] >> 1)
+                try:
+                    yield self._episode(env, policy, seed, Camera(env, video) if self._films and episode == 0 else None)
+                except NotFiniteError as error:
+                    raise NotFiniteError(f"in evaluation, {error}") from error
+
+    def report(self, state: Any, script: str | Path) -> None:
+        """`--evaluate`: play the loaded state and print the result as JSON. The run's folder is only read."""
+        args, path = self.args, Path(self.args.evaluate)
+        if config := folder.config_beside(path):
+            folder.warn_if_edited(folder.folder_of(path), config, Path(script))
+        repo_id = hub.repository(args) if args.upload_model else None
+        video = Path("videos", f"{folder.default_path(args, time.time_ns()).name}.mp4")
+        returns, means = summarize(list(self.play(state, video)))
+        if video.exists():
+            print(f"video: {video}")
+        if repo_id:
+            hub.upload(repo_id, path, args, Path(script), returns, video if video.exists() else None)
+        print(json.dumps(means | {"env_id": args.env_id, "returns": returns}))
+
+    def _episode(self, env: Episodes, policy: Policy, seed: int, camera: Camera | None) -> dict[str, Any]:
+        GlobalGenerators.seed(seed)
+        obs, info = env.reset(seed=seed)
+        cap = (env.given.spec and env.given.spec.max_episode_steps) or STEP_CAP
+        try:
+            for _ in range(cap):
+                if camera:
+                    camera.capture()
+                obs, _, terminated, truncated, info = env.step(policy(obs))
+                if terminated or truncated:
+                    break
+            else:
+                info = {**info, "episode": {"r": env.episode_return, "l": env.episode_length}}
+                if not self._warned_of_cap:
+                    warn(f"evaluation cuts episodes at {cap} steps; --env-kwargs max_episode_steps=N sets another limit")
+                    self._warned_of_cap = True
+            if camera:
+                camera.capture(last=True)
+        finally:
+            if camera:
+                camera.close()
+        return info

@@ -1,0 +1,176 @@
+"""The checkpoint file: an `.npz` of arrays named by path, and a JSON index of all the rest. Nothing is pickled."""
+
+import json
+import sys
+import zipfile
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from utils import folder
+from utils.errors import NotFiniteError, UserError
+
+INDEX, MODEL = "index.json", "model"
+
+
+def save(path: Path, tree: dict[str, Any], progress: dict[str, Any], model: bytes) -> None:
+    """Replace the checkpoint. Arrays stream from where they lie, so a full buffer is not copied."""
+    arrays, index = snapshot(tree)
+    header = {"format_version": folder.FORMAT_VERSION, "progress": progress, "leaves": index}
+    for name, content in ((INDEX, json.dumps(header).encode()), (MODEL, model)):
+        arrays[name] = np.frombuffer(content, np.uint8)
+    with folder.replacing(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`tree` with the saved values, and the saved progress. Objects and generators are restored in place."""
+    with _open(path) as (archive, header):
+        leaves, saved = named_leaves(tree), header["leaves"]
+        for name in sorted(leaves.keys() ^ saved.keys()):
+            raise UserError(f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}")
+        restored = []
+        for name, leaf in leaves.items():
+            value = _decode(saved[name], archive)
+            try:
+                restored.append(_restore(leaf, value))
+            except (ValueError, KeyError, RuntimeError, TypeError) as error:
+                if getattr(leaf, "replays_user_code", False):
+                    raise
+                raise UserError(f"{path} does not fit this script: {name}: {error}") from error
+    return jax.tree.unflatten(jax.tree.structure(tree, _has_state_dict), restored), header["progress"]
+
+
+def load_model(path: Path) -> bytes:
+    with _open(path) as (archive, _):
+        return archive(MODEL).tobytes()
+
+
+def snapshot(tree: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the index that stand for `tree`. Refuses what cannot be saved."""
+    arrays: dict[str, np.ndarray] = {}
+    index = {}
+    for name, leaf in named_leaves(tree).items():
+        if _has_state_dict(leaf):
+            leaf = leaf.state_dict()
+        index[name] = _encode(leaf, name, arrays)
+    return arrays, index
+
+
+def check_no_nan(state: Any) -> None:
+    for name, array in snapshot({"state": state})[0].items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise NotFiniteError(f"{name} holds a NaN")
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree, _has_state_dict)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _has_state_dict(leaf: Any) -> bool:
+    return hasattr(leaf, "state_dict") and hasattr(leaf, "load_state_dict")
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    @contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # zipfile and NumPy meet a bad byte with many kinds of error
+            raise UserError(f"{path} is damaged ({error}); restore it from a backup, or start a new run") from error
+
+    def read(name: str) -> np.ndarray:
+        with reading(), archive.open(name + ".npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+            member.read()  # the checksum is tested at the member's end
+        return array
+
+    with reading():
+        archive = zipfile.ZipFile(path)
+    with archive:
+        header = json.loads(read(INDEX).tobytes())
+        folder.check_version(path, header["format_version"])
+        yield read, header
+
+
+def _restore(leaf: Any, value: Any) -> Any:
+    if _has_state_dict(leaf):
+        leaf.load_state_dict(value)
+        return leaf
+    if isinstance(leaf, np.random.Generator):
+        leaf.bit_generator.state = value.bit_generator.state
+        return leaf
+    if np.shape(leaf) != np.shape(value):
+        raise ValueError(f"its shape is {np.shape(value)} there and {np.shape(leaf)} here")
+    if isinstance(leaf, np.ndarray) and isinstance(value, np.ndarray):
+        leaf[...] = value  # in place, since the caller keeps its own name for it
+        return leaf
+    return value
+
+
+def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON. Containers become `[kind, ...]` and arrays move into `arrays`."""
+    if isinstance(value, np.random.Generator):
+        return ["generator", _encode(value.bit_generator.state, name, arrays)]
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return ["key", _encode(jax.random.key_data(value), name, arrays), str(jax.random.key_impl(value))]
+    if isinstance(value, np.ndarray | np.generic | jax.Array) or _is_tensor(value):
+        array = value.numpy(force=True) if _is_tensor(value) else np.asarray(value)  # type: ignore[union-attr]
+        if not array.dtype.hasobject:
+            while name in arrays:
+                name += "_"
+            arrays[name] = array
+            if isinstance(value, jax.Array):  # a weak type, as of `jnp.array(0.0)`, changes later arithmetic
+                return ["jax", name, array.dtype.name, value.weak_type]
+            return ["tensor" if _is_tensor(value) else "scalar" if isinstance(value, np.generic) else "array", name]
+    elif value is None or isinstance(value, bool | int | float | str):
+        return value
+    elif isinstance(value, Mapping):
+        return ["dict", [[_encode(k, name, arrays), _encode(v, f"{name}/{k}", arrays)] for k, v in value.items()]]
+    elif type(value) in (list, tuple, deque):
+        items = [_encode(item, f"{name}/{position}", arrays) for position, item in enumerate(value)]
+        return [type(value).__name__, items, getattr(value, "maxlen", None)]
+    raise UserError(
+        f"cannot checkpoint {name}, a {type(value).__name__}: give it state_dict and load_state_dict, "
+        "which may hold arrays, numbers, text, generators, and plain lists, tuples, deques and dicts of them"
+    )
+
+
+def _decode(node: Any, read: Any) -> Any:
+    match node:
+        case ["generator", encoded]:
+            state = _decode(encoded, read)
+            bits = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]()
+            bits.state = state
+            return np.random.Generator(bits)
+        case ["key", data, implementation]:
+            return jax.random.wrap_key_data(_decode(data, read), impl=implementation)
+        case ["jax", name, dtype, weak]:
+            array = read(name).view(dtype)  # NumPy stores bfloat16 as raw bytes
+            return jnp.array(array.item() if weak and array.ndim == 0 else array)
+        case ["tensor", name]:
+            import torch
+
+            return torch.from_numpy(read(name))
+        case ["scalar", name]:
+            return read(name)[()]
+        case ["array", name]:
+            return read(name)
+        case ["dict", items]:
+            return {_decode(key, read): _decode(item, read) for key, item in items}
+        case [kind, items, maxlen]:
+            values = [_decode(item, read) for item in items]
+            return deque(values, maxlen) if kind == "deque" else tuple(values) if kind == "tuple" else values
+    return node

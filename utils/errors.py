@@ -1,0 +1,57 @@
+"""Faults that the user can fix. The command line shows each as one line; anything else keeps its traceback."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+
+class UserError(Exception):
+    """Its message names the cause and the fix."""
+
+
+class NotFiniteError(UserError):
+    """A NaN or an infinity turned up. The run adds the step to the message."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Around `main`: turn a `UserError` into one line and a non-zero exit."""
+    try:
+        yield
+    except UserError as error:
+        raise SystemExit(f"error: {one_line(error)}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def warn(message: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"warning: {one_line(message)}", file=sys.stderr)
+
+
+def install_hint(extra: str) -> str:
+    command = [sys.executable, "-m", "pip", "install", "-c", "constraints.txt", "-e", f".[{extra}]"]
+    return f"in a checkout of onefile-rl, run: {shlex.join(command)}"
+
+
+@contextmanager
+def importing_extra(extra: str) -> Iterator[None]:
+    """Around a script's imports of an extra: one line if it is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"error: {error.name} is not installed; {install_hint(extra)}") from None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise UserError(f"{module} is not installed; {install_hint(extra)}")

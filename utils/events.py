@@ -1,0 +1,72 @@
+"""TensorBoard's event files, written without torch."""
+
+import html
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.metadata import create_summary_metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from utils.folder import writing
+
+FILE_NAME = "events.out.tfevents.{}.onefile-rl"
+
+
+def markdown_text(value: object) -> str:
+    """`value` as it can stand in a table's cell without becoming markup."""
+    text = html.escape(" ".join(str(value).split()), quote=False)
+    return re.sub(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])", lambda mark: f"&#{ord(mark[0])};", text)
+
+
+def markdown_table(values: Mapping[str, Any]) -> str:
+    return "|param|value|\n|-|-|\n" + "\n".join(f"|{name}|{markdown_text(value)}|" for name, value in values.items())
+
+
+class EventLog:
+    """Appends to a run's log. `sizes`, from a checkpoint, first cuts the log back to that moment."""
+
+    def __init__(self, run_dir: Path, first_step: int, sizes: Mapping[str, int]) -> None:
+        self.path = run_dir / FILE_NAME.format(time.time_ns())
+        with writing(self.path):
+            for earlier in run_dir.glob(FILE_NAME.format("*")):
+                if earlier.name not in sizes:
+                    earlier.unlink()
+                elif earlier.stat().st_size > sizes[earlier.name]:
+                    os.truncate(earlier, sizes[earlier.name])
+            self.file = self.path.open("wb")
+        self._write(Event(file_version="brain.Event:2"))
+        # A TensorBoard that is already open drops what it has read from this step on.
+        self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        self._write(Event(step=step, summary=Summary(value=entries)))
+
+    def text(self, tag: str, markdown: str) -> None:
+        metadata = create_summary_metadata(display_name=None, description=None)
+        entry = Summary.Value(tag=f"{tag}/text_summary", metadata=metadata, tensor=make_tensor_proto([markdown]))
+        self._write(Event(summary=Summary(value=[entry])))
+
+    def sizes(self) -> dict[str, int]:
+        """Put the log on disk, and measure it for a checkpoint."""
+        with writing(self.path):
+            os.fsync(self.file.fileno())
+        return {path.name: path.stat().st_size for path in self.path.parent.glob(FILE_NAME.format("*"))}
+
+    def close(self) -> None:
+        with suppress(OSError):  # only after a write that has already raised
+            self.file.close()
+
+    def _write(self, event: Event) -> None:
+        event.wall_time = time.time()
+        with writing(self.path):
+            RecordWriter(self.file).write(event.SerializeToString())
+            self.file.flush()

@@ -1,0 +1,98 @@
+"""Sharing a trained model on the Hugging Face Hub."""
+
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+from utils import folder
+from utils.errors import UserError, require_extra
+from utils.events import markdown_table, markdown_text
+from utils.models import model_bytes
+from utils.ranges import flag
+
+
+def repository(args: Any) -> str:
+    """Where the model will go. Checks the login, so that a missing one shows before training."""
+    require_extra("hub", "huggingface_hub")
+    from huggingface_hub import get_token, utils, whoami
+
+    if not get_token():
+        raise UserError("--upload-model needs a Hugging Face login; run `hf auth login`, or set HF_TOKEN")
+    try:
+        user = whoami()["name"]
+        name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{args.exp_name}") + f"-seed{args.seed}")
+        repo_id = f"{args.hf_entity or user}/{name}"
+        utils.validate_repo_id(repo_id)
+    except Exception as error:  # the Hub's errors and its HTTP library's share no narrower base
+        raise UserError(f"--upload-model cannot use the Hub ({error}); check `hf auth login` and --hf-entity") from error
+    return repo_id
+
+
+def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[float], video: Path | None) -> None:
+    """Commit the model at `path`, a run folder or a model file, with all that describes it."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    source, config = folder.folder_of(path), folder.config_beside(path)
+    files: dict[str, Path | bytes] = {config["model"] if config else path.name: model_bytes(path)}
+    if config:
+        names = [folder.CONFIG, folder.RESULTS, *config["scripts"], *(log.name for log in source.glob("events.out.*"))]
+        files |= {name: source / name for name in names if (source / name).exists()}
+    else:
+        files[script.name] = script
+    if video:
+        files["replay.mp4"] = video
+    script_name = config["scripts"][-1] if config else script.name
+    files["README.md"] = model_card(repo_id, args, script_name, returns, filmed=video is not None).encode()
+
+    api = HfApi()
+    try:
+        url = api.create_repo(repo_id, exist_ok=True)
+        stale = [
+            name
+            for name in api.list_repo_files(repo_id)
+            if name not in files and name.startswith(("events.out.", "replay.mp4", folder.RESULTS))
+        ]
+        operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in files.items())]
+        api.create_commit(repo_id, operations, commit_message=f"Upload {args.exp_name} on {args.env_id}")  # type: ignore[arg-type]
+    except Exception as error:
+        entity = ["--hf-entity", args.hf_entity] if args.hf_entity else []
+        again = folder.command(script, "--evaluate", path, "--upload-model", *entity)
+        raise UserError(f"the upload failed ({error}). Nothing is lost; to try again: {again}") from error
+    print(f"uploaded to {url}")
+
+
+def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], filmed: bool) -> str:
+    from huggingface_hub import EvalResult, ModelCardData
+
+    score = f"{fmean(returns):.2f} +/- {pstdev(returns):.2f}"
+    result = EvalResult("reinforcement-learning", args.env_id, args.env_id, "mean_reward", score)
+    tags = [args.env_id, "reinforcement-learning", "deep-reinforcement-learning", "onefile-rl"]
+    header = ModelCardData(model_name=args.exp_name, tags=tags, eval_results=[result], library_name="onefile-rl")
+
+    hidden = folder.STEERING_FLAGS - {"total_timesteps"}
+    settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in hidden}
+    train = ["python", script_name]
+    for name, value in settings.items():
+        if name in ("env_id", "seed") or value != getattr(type(args), name, None):
+            train += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+    play = ["python", script_name, "--evaluate", ".", "--env-id", args.env_id]
+
+    def code(*commands: list[str]) -> str:  # indented, since text cannot close such a block
+        return "\n".join("    " + line for command in commands for line in shlex.join(command).splitlines())
+
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {markdown_text(args.exp_name)} on {markdown_text(args.env_id)}",
+        f"Trained with onefile-rl. Return over {len(returns)} greedy episodes: **{score}**.",
+        '<video controls src="replay.mp4"></video>' if filmed else "",
+        "## Play it",
+        code(["hf", "download", repo_id, "--local-dir", "."], play),
+        "## Train it again",
+        code(train),
+        "## Settings",
+        markdown_table(settings),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"

@@ -1,0 +1,104 @@
+"""Plumbing for PyTorch scripts: a checkpointable buffer, the device, and model files."""
+
+import io
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common import buffers
+
+from utils.buffer import Batch, check_memory
+from utils.checkpoint import named_leaves
+from utils.errors import UserError
+from utils.models import check_fit, model_bytes
+
+
+def set_up_torch(args: Any) -> torch.device:
+    """Seed PyTorch, apply the flags that concern it, and return the device."""
+    if args.compile and not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")):
+        raise UserError("--compile needs a C++ compiler; install g++, set CXX, or leave the flag out")
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.set_num_threads(1)  # the tensors are too small to share out
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+@cache
+def compiled(function: Callable, enabled: bool) -> Callable:
+    return torch.compile(function) if enabled else function
+
+
+class TorchGenerators:
+    """PyTorch's global random generators, for the checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        torch.set_rng_state(saved["cpu"])
+        if saved["cuda"] is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(saved["cuda"])
+
+
+class TorchReplayBuffer:
+    """Stable-Baselines3's buffer, for one env. It samples from NumPy's global generator, which every run saves."""
+
+    COLUMNS = ("observations", "actions", "rewards", "next_observations", "dones")
+
+    def __init__(self, capacity: int, observation_space: gym.Space, action_space: gym.Space, device: torch.device) -> None:
+        check_memory(capacity, 4 * (2 * gym.spaces.flatdim(observation_space) + gym.spaces.flatdim(action_space) + 3))
+        self.store = buffers.ReplayBuffer(capacity, observation_space, action_space, device, handle_timeout_termination=False)
+
+    def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
+        self.store.add(obs, next_obs, action, np.array(reward), np.array(terminated), [])
+
+    def sample(self, batch_size: int) -> Batch:
+        rows = self.store.sample(batch_size)
+        return Batch(rows.observations, rows.actions, rows.rewards.flatten(), rows.next_observations, rows.dones.flatten())
+
+    def state_dict(self) -> dict[str, Any]:
+        columns = {name: getattr(self.store, name)[: self.store.size()] for name in self.COLUMNS}
+        return {"position": self.store.pos, "full": self.store.full, "columns": columns}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.store.pos, self.store.full = saved["position"], saved["full"]
+        for name, column in self.state_dict()["columns"].items():
+            if column.shape != saved["columns"][name].shape:
+                raise ValueError(f"{name} has the shape {saved['columns'][name].shape} there and {column.shape} here")
+            column[:] = saved["columns"][name]
+
+
+def to_bytes(settings: dict[str, Any], modules: dict[str, torch.nn.Module]) -> bytes:
+    weights = {name: {key: value.cpu() for key, value in module.state_dict().items()} for name, module in modules.items()}
+    file = io.BytesIO()
+    torch.save({"settings": settings, "weights": weights}, file)
+    return file.getvalue()
+
+
+def read_model(path: str | Path) -> dict[str, Any]:
+    content = model_bytes(path)
+    try:
+        model = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception:  # torch meets a bad byte with many kinds of error
+        model = None
+    if isinstance(model, dict) and "pi_d.weight" in model:
+        raise UserError(
+            f"{path} is a goal.pth of the original hybrid-sac script; it depends on that script's defects (tanh "
+            "applied twice, parameters sent to the wrong action) and would score wrongly here, so train a new model"
+        )
+    if not (isinstance(model, dict) and model.keys() >= {"settings", "weights"}):
+        raise UserError(f"{path} is damaged, or is not a model of a PyTorch script")
+    return model
+
+
+def restore_modules(path: str | Path, modules: dict[str, torch.nn.Module]) -> None:
+    saved = read_model(path)["weights"]
+    check_fit(path, named_leaves(saved), named_leaves({name: dict(module.state_dict()) for name, module in modules.items()}))
+    for name, module in modules.items():
+        module.load_state_dict(saved[name])

@@ -1,0 +1,44 @@
+"""Types for numeric flags. Each states its range once, for `--help` and for the check."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+
+from tyro.conf import arg
+
+from utils.errors import UserError
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    words: str
+
+
+Count = Annotated[int, Range(0, math.inf, "0 or more"), arg(metavar="INT>=0")]
+PositiveInt = Annotated[int, Range(1, math.inf, "1 or more"), arg(metavar="INT>=1")]
+Seed = Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295"), arg(metavar="INT>=0")]
+Finite = Annotated[float, Range(-math.inf, math.inf, "a finite number")]
+NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more"), arg(metavar="FLOAT>=0")]
+Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0"), arg(metavar="FLOAT>0")]
+Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parts(annotation: Any) -> list[Any]:
+    """An annotation and everything nested in it."""
+    return [annotation, *(part for inner in get_args(annotation) for part in parts(inner))]
+
+
+def check_ranges(args: Any) -> None:
+    annotations = get_type_hints(type(args), include_extras=True)
+    for field in dataclasses.fields(args):
+        value = getattr(args, field.name)
+        for limits in parts(annotations[field.name]):
+            if isinstance(limits, Range) and value is not None:
+                for number in value if isinstance(value, tuple) else [value]:
+                    if not limits.low <= number <= limits.high or abs(number) == math.inf:
+                        raise UserError(f"{flag(field.name)} must be {limits.words}, not {number}")

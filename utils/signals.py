@@ -1,0 +1,37 @@
+"""Turns a request to stop into a flag, so that the loop can save at a step's end."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
+
+
+class StopSignals:
+    """While entered, `received` is the last stop signal. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self.previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():  # only it may set handlers
+            for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):
+                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self.previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        while self.previous:
+            number, handler = self.previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.received = signal.Signals(number)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,101 @@
+"""Rewrites flags as people and wandb agents spell them into the one spelling that tyro reads."""
+
+import ast
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, get_origin, get_type_hints
+
+from utils.errors import UserError
+from utils.ranges import flag, parts
+
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each field that `argv` sets, the arguments that make tyro set it."""
+    annotations = get_type_hints(args_type)
+    switches = [name for name, annotation in annotations.items() if annotation is bool]
+    typed: dict[str, list[str]] = {}
+    for spelt, values in group(argv):
+        name = spelt.lstrip("-").replace("-", "_")
+        negated = name not in annotations and aliases.get(name[3:], name[3:]) in switches and name.startswith("no_")
+        name = name[3:] if negated else name
+        name = aliases.get(name, name)
+        if name not in annotations:
+            known = [*annotations, *(f"no_{switch}" for switch in switches)]
+            nearest = difflib.get_close_matches(name, known, n=1)
+            raise UserError(f"unknown flag {spelt}; " + (f"did you mean {flag(nearest[0])}?" if nearest else "see --help"))
+
+        if name in switches:
+            on = BOOLEANS.get(" ".join(values).lower()) if values else True
+            if on is None:
+                raise UserError(f"{spelt} takes true, false or nothing, not {' '.join(values)!r}")
+            typed[name] = [flag(name if on != negated else f"no_{name}")]
+            continue
+
+        kinds = [get_origin(part) or part for part in parts(annotations[name])]
+        if tuple in kinds:
+            values = [item for value in values for item in unbracket(value)]
+        elif len(values) != 1:
+            raise UserError(f"{spelt} takes one value, not {len(values)}")
+        if int in kinds and not {float, str} & set(kinds):
+            values = [value if value == "None" and type(None) in kinds else whole(spelt, value) for value in values]
+        if tuple not in kinds:
+            typed[name] = [f"{flag(name)}={values[0]}"]
+        elif name == "env_kwargs":  # repeated, it accumulates
+            typed[name] = typed.get(name, [flag(name)]) + [value for value in values if value != "None"]
+        else:
+            typed[name] = [flag(name), *values]
+    return typed
+
+
+def group(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each flag with the values that follow it."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if word.startswith("--"):
+            spelt, equals, value = word.partition("=")
+            groups.append((spelt, [value] if equals else []))
+        elif groups:
+            groups[-1][1].append(word)
+        else:
+            raise UserError(f"expected a flag such as --env-id, not {word!r}; see --help")
+    return groups
+
+
+def unbracket(text: str) -> list[str]:
+    """`[64, 64]` as separate values, and `{'g': 9}` as KEY=VALUE pairs."""
+    value = literal(text)
+    if isinstance(value, dict):
+        return [f"{key}={item!r}" for key, item in value.items()]
+    return [str(item) for item in value] if isinstance(value, list | tuple) else [text]
+
+
+def whole(spelt: str, text: str) -> str:
+    with suppress(ArithmeticError):
+        number = Decimal(text)
+        if number % 1 == 0:
+            return str(int(number))
+    raise UserError(f"{spelt} takes a whole number, not {text!r}")
+
+
+def literal(text: str) -> Any:
+    """The JSON or Python value that `text` spells, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return text
+
+
+def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
+    """The keyword arguments that `--env-kwargs` stands for."""
+    kwargs = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (equals and key.isidentifier()):
+            raise UserError(f"--env-kwargs takes KEY=VALUE pairs, not {pair!r}")
+        kwargs[key] = literal(value)
+    return kwargs

@@ -1,0 +1,1 @@
+"""Gymnasium wrappers, and the functions that build a wrapped env."""
