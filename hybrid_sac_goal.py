@@ -274,7 +274,7 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
     if step % args.target_network_frequency == 0:
         with torch.no_grad():
             torch._foreach_lerp_(list(state.critic_targets.parameters()), list(state.critics.parameters()), args.tau)
-    return seen
+    return {name: value.detach() for name, value in seen.items()}
 
 
 @torch.no_grad()

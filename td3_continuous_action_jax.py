@@ -29,7 +29,6 @@ from utils.models import read_model, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize, update_moments, warn_if_badly_scaled
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed
 from utils.run import Run
-from utils.xla import FAST_CPU
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 
 
@@ -194,7 +193,7 @@ def actor_loss(actor: Params, critic: Params, batch: Batch) -> jax.Array:
     return -jnp.mean(q_value(critic, batch.obs, policy_action(actor, batch.obs, batch.action.shape[-1])))
 
 
-@partial(jax.jit, static_argnames="args", donate_argnames="state", compiler_options=FAST_CPU)
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
 def update(state: State, batches: Batch, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)

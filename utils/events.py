@@ -1,14 +1,15 @@
-"""TensorBoard's event files, written without torch."""
+"""TensorBoard's event files, written and read without torch."""
 
 import html
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.metadata import create_summary_metadata
@@ -70,3 +71,31 @@ class EventLog:
         with writing(self.path):
             RecordWriter(self.file).write(event.SerializeToString())
             self.file.flush()
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    times: np.ndarray  # seconds since the epoch
+
+
+def read_events(path: Path, containing: bytes = b"") -> Iterator[Event]:
+    """The whole events of one file. TensorBoard's own reader checks and parses each in Python, some 50 times slower."""
+    content, start = path.read_bytes(), 0
+    # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
+    while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
+        if content.find(containing, start + 12, end) >= 0:
+            yield Event.FromString(content[start + 12 : end])
+        start = end + 4
+
+
+def read_curve(run_dir: Path, tag: str) -> Curve:
+    """One scalar of a run, ours or CleanRL's, in the order in which it was logged."""
+    rows = [
+        (event.step, entry.simple_value, event.wall_time)
+        for path in sorted(run_dir.glob("events.out.tfevents.*"))
+        for event in read_events(path, tag.encode())
+        for entry in event.summary.value
+        if entry.tag == tag
+    ]
+    return Curve(*np.array(rows).reshape(-1, 3).T)

@@ -26,6 +26,7 @@ def set_up_torch(args: Any) -> torch.device:
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.set_num_threads(1)  # the tensors are too small to share out
+    torch.set_flush_denormal(True)  # a dead unit's Adam moments decay into them, and they are very slow
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
 

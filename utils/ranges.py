@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 from tyro.conf import arg
@@ -20,7 +21,7 @@ PositiveInt = Annotated[int, Range(1, math.inf, "1 or more"), arg(metavar="INT>=
 Seed = Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295"), arg(metavar="INT>=0")]
 Finite = Annotated[float, Range(-math.inf, math.inf, "a finite number")]
 NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more"), arg(metavar="FLOAT>=0")]
-Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0"), arg(metavar="FLOAT>0")]
+Positive = Annotated[float, Range(sys.float_info.min, math.inf, "a finite number above 0"), arg(metavar="FLOAT>0")]
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
 
 
