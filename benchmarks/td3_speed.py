@@ -30,7 +30,8 @@ def main(scripts: tuple[Path, ...] = (), cores: tuple[int, ...] = (1, 2), steps:
     for count in cores:
         print(f"on {count} core(s)")
         contenders: dict[str, Callable[[], float]] = {
-            name: partial(training_rate, command + flags, count, WARM_UP + SETTLING) for name, command in commands.items()
+            name: partial(training_rate, command + flags, count, WARM_UP + SETTLING)
+            for name, command in commands.items()
         }
         rates = alternate(contenders | {CEILING: partial(ceiling, count)}, rounds)
         print(", ".join(f"{rates[OURS] / rate:.2f}x {name}" for name, rate in rates.items() if name != OURS))

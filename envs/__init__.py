@@ -8,3 +8,12 @@ register("ProbeBounds-v0", "envs.probes:BoundsProbe")
 register("Goal-v0", "envs.goal:GoalEnv")
 register("Platform-v0", "envs.platform:PlatformEnv", max_episode_steps=200)
 register("ProbeChoice-v0", "envs.probes:ChoiceProbe")
+
+for name, task in {"Directed": "directed", "Undirected": "undirected", "LightEscape": "light_escape"}.items():
+    register(
+        f"BrittleStar{name}-v0",
+        entry_point="envs.brittle_star.env:BrittleStarEnv",
+        vector_entry_point="envs.brittle_star.env:BrittleStarVectorEnv",
+        max_episode_steps=125,
+        kwargs={"task": task},
+    )

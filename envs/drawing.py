@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import gymnasium as gym
 import numpy as np
 
 from envs import goal, platform
+from envs.extras import MissingExtra
 
 try:
     import pygame
 except ImportError as error:
-    raise gym.error.DependencyNotInstalled("drawing needs pygame-ce, which the `video` extra installs") from error
+    raise MissingExtra("video") from error
 
 WHITE, INK, BLUE, RED = "#ffffff", "#1b1b1b", "#1f6fd6", "#d6451f"
 

@@ -81,7 +81,9 @@ class Evaluator:
             else:
                 info = {**info, "episode": {"r": env.episode_return, "l": env.episode_length}}
                 if not self._warned_of_cap:
-                    warn(f"evaluation cuts episodes at {cap} steps; --env-kwargs max_episode_steps=N sets another limit")
+                    warn(
+                        f"evaluation cuts episodes at {cap} steps; --env-kwargs max_episode_steps=N sets another limit"
+                    )
                     self._warned_of_cap = True
             if camera:
                 camera.capture(last=True)

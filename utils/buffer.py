@@ -23,13 +23,13 @@ class Batch(NamedTuple):
     extra: Any = None  # the extra columns, by name
 
 
-def check_memory(rows: int, bytes_per_row: int) -> None:
+def check_memory(rows: int, bytes_per_row: int, setting: str = "--buffer-size") -> None:
     # The system hands out pages as they are written, so without this the run would die hours in.
     needed, total = rows * bytes_per_row, psutil.virtual_memory().total
     if needed > total:
         raise UserError(
             f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f} GB; "
-            f"set --buffer-size well below {total // bytes_per_row}"
+            f"set {setting} well below {total // bytes_per_row}"
         )
 
 

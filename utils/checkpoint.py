@@ -34,7 +34,9 @@ def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     with _open(path) as (archive, header):
         leaves, saved = named_leaves(tree), header["leaves"]
         for name in sorted(leaves.keys() ^ saved.keys()):
-            raise UserError(f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}")
+            raise UserError(
+                f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}"
+            )
         restored = []
         for name, leaf in leaves.items():
             value = _decode(saved[name], archive)

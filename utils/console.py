@@ -46,7 +46,9 @@ class Progress:
         self.returns: deque[float] = deque(maxlen=10)
         self.line_step, self.line_time = step, time.monotonic()
         # `miniters`, or the bar would keep the stride of the much faster warm-up.
-        self.bar = tqdm(initial=step, total=total, unit="step", disable=None, miniters=1, mininterval=0.5, smoothing=0.1)
+        self.bar = tqdm(
+            initial=step, total=total, unit="step", disable=None, miniters=1, mininterval=0.5, smoothing=0.1
+        )
 
     def add_return(self, value: float) -> None:
         self.returns.append(value)

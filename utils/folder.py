@@ -30,9 +30,20 @@ CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.n
 STEERING_FLAGS = frozenset(
     {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
     | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
-    | {"cuda", "compile", "threads"}
+    | {"cuda", "compile", "threads", "backend"}
 )
-LIBRARIES = {"onefile-rl", "numpy", "gymnasium", "mujoco", "jax", "jaxlib", "flax", "optax", "torch", "stable_baselines3"}
+LIBRARIES = {
+    "onefile-rl",
+    "numpy",
+    "gymnasium",
+    "mujoco",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "torch",
+    "stable_baselines3",
+}
 
 
 def safe_name(text: str) -> str:
@@ -49,7 +60,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}; make room, or choose another --run-dir") from error
+        raise UserError(
+            f"cannot write {path}: {error.strerror or error}; make room, or choose another --run-dir"
+        ) from error
 
 
 @contextmanager
@@ -87,7 +100,9 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def check_version(path: Path, version: int) -> None:
     if version > FORMAT_VERSION:
-        raise UserError(f"{path} has the newer format {version}, and this release reads {FORMAT_VERSION}; upgrade onefile-rl")
+        raise UserError(
+            f"{path} has the newer format {version}, and this release reads {FORMAT_VERSION}; upgrade onefile-rl"
+        )
 
 
 def read_config(path: Path) -> dict[str, Any] | None:
@@ -110,7 +125,9 @@ def config_beside(path: str | Path) -> dict[str, Any] | None:
         return read_config(Path(path))
     # A model that was copied elsewhere may lie beside some other config.json.
     config = read_json(Path(path).parent / CONFIG)
-    return read_config(Path(path).parent) if isinstance(config, dict) and config.get("model") == Path(path).name else None
+    return (
+        read_config(Path(path).parent) if isinstance(config, dict) and config.get("model") == Path(path).name else None
+    )
 
 
 def is_finished(path: Path, total_timesteps: int) -> bool:
@@ -177,10 +194,18 @@ def new_config(script: Path, device: str) -> dict[str, Any]:
     installed = {library.name: library.version for library in metadata.distributions() if library.name in LIBRARIES}
     commit = None
     if shutil.which("git"):
-        git = subprocess.run(["git", "rev-parse", "HEAD"], cwd=script.parent, capture_output=True, text=True, check=False)
+        git = subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=script.parent, capture_output=True, text=True, check=False
+        )
         commit = git.stdout.strip() if git.returncode == 0 else None
     versions = {"python": platform.python_version(), **dict(sorted(installed.items()))}
-    return {"format_version": FORMAT_VERSION, "versions": versions, "git_commit": commit, "device": device, "scripts": []}
+    return {
+        "format_version": FORMAT_VERSION,
+        "versions": versions,
+        "git_commit": commit,
+        "device": device,
+        "scripts": [],
+    }
 
 
 def warn_if_edited(path: Path, config: dict[str, Any], script: Path) -> bool:
@@ -188,7 +213,9 @@ def warn_if_edited(path: Path, config: dict[str, Any], script: Path) -> bool:
     copy = path / config["scripts"][-1]
     edited = copy.exists() and copy.read_bytes().splitlines() != script.read_bytes().splitlines()
     if edited:
-        warn(f"{script} differs from the run's own copy, {copy}; a changed network can fit every shape and score wrongly")
+        warn(
+            f"{script} differs from the run's own copy, {copy}; a changed network can fit every shape and score wrongly"
+        )
     return edited
 
 

@@ -27,7 +27,9 @@ def repository(args: Any) -> str:
         repo_id = f"{args.hf_entity or user}/{name}"
         utils.validate_repo_id(repo_id)
     except Exception as error:  # the Hub's errors and its HTTP library's share no narrower base
-        raise UserError(f"--upload-model cannot use the Hub ({error}); check `hf auth login` and --hf-entity") from error
+        raise UserError(
+            f"--upload-model cannot use the Hub ({error}); check `hf auth login` and --hf-entity"
+        ) from error
     return repo_id
 
 

@@ -1,5 +1,6 @@
 """Model files: finding one, and reading and writing Flax's format with every shape checked."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def model_bytes(path: str | Path) -> bytes:
 
 
 def to_bytes(model: Any) -> bytes:
-    return serialization.to_bytes(jax.device_get(model))  # mapping the tree also sorts its keys
+    return serialization.to_bytes(jax.tree.map(lambda leaf: leaf, model))  # mapping the tree sorts its keys
 
 
 def read_model(path: str | Path) -> dict[str, Any]:
@@ -59,8 +60,18 @@ def check_fit(path: str | Path, saved: dict[str, Any], needed: dict[str, Any]) -
             )
 
 
-def restore_model(path: str | Path, like: Any) -> Any:
-    """The model at `path`, in the structure of `like`. Flax alone would accept wrong shapes."""
-    saved = read_model(path)
+def read_settings(path: str | Path, names: Sequence[str]) -> dict[str, Any]:
+    """The flags in a model of the layout [settings, weights]."""
+    settings = read_model(path).get("0")
+    if not (isinstance(settings, dict) and settings.keys() >= set(names)):
+        raise UserError(f"{path} is not a model of this script: it lacks the settings {', '.join(names)}")
+    # Flax stores a tuple as a dict with the keys "0", "1" and so on.
+    values = {name: settings[name] for name in names}
+    return {name: tuple(v[str(i)] for i in range(len(v))) if isinstance(v, dict) else v for name, v in values.items()}
+
+
+def restore_model(path: str | Path, like: Any, has_settings: bool = False) -> Any:
+    """The weights at `path`, in the structure of `like`. Flax alone would accept wrong shapes."""
+    saved = read_model(path).get("1", {}) if has_settings else read_model(path)
     check_fit(path, checkpoint.named_leaves(saved), checkpoint.named_leaves(serialization.to_state_dict(like)))
     return jax.tree.map(jnp.array, serialization.from_state_dict(like, saved))

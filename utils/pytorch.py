@@ -39,7 +39,10 @@ class TorchGenerators:
     """PyTorch's global random generators, for the checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
+        return {
+            "cpu": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         torch.set_rng_state(saved["cpu"])
@@ -52,16 +55,22 @@ class TorchReplayBuffer:
 
     COLUMNS = ("observations", "actions", "rewards", "next_observations", "dones")
 
-    def __init__(self, capacity: int, observation_space: gym.Space, action_space: gym.Space, device: torch.device) -> None:
+    def __init__(
+        self, capacity: int, observation_space: gym.Space, action_space: gym.Space, device: torch.device
+    ) -> None:
         check_memory(capacity, 4 * (2 * gym.spaces.flatdim(observation_space) + gym.spaces.flatdim(action_space) + 3))
-        self.store = buffers.ReplayBuffer(capacity, observation_space, action_space, device, handle_timeout_termination=False)
+        self.store = buffers.ReplayBuffer(
+            capacity, observation_space, action_space, device, handle_timeout_termination=False
+        )
 
     def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
         self.store.add(obs, next_obs, action, np.array(reward), np.array(terminated), [])
 
     def sample(self, batch_size: int) -> Batch:
         rows = self.store.sample(batch_size)
-        return Batch(rows.observations, rows.actions, rows.rewards.flatten(), rows.next_observations, rows.dones.flatten())
+        return Batch(
+            rows.observations, rows.actions, rows.rewards.flatten(), rows.next_observations, rows.dones.flatten()
+        )
 
     def state_dict(self) -> dict[str, Any]:
         columns = {name: getattr(self.store, name)[: self.store.size()] for name in self.COLUMNS}
@@ -76,7 +85,9 @@ class TorchReplayBuffer:
 
 
 def to_bytes(settings: dict[str, Any], modules: dict[str, torch.nn.Module]) -> bytes:
-    weights = {name: {key: value.cpu() for key, value in module.state_dict().items()} for name, module in modules.items()}
+    weights = {
+        name: {key: value.cpu() for key, value in module.state_dict().items()} for name, module in modules.items()
+    }
     file = io.BytesIO()
     torch.save({"settings": settings, "weights": weights}, file)
     return file.getvalue()
@@ -100,6 +111,8 @@ def read_model(path: str | Path) -> dict[str, Any]:
 
 def restore_modules(path: str | Path, modules: dict[str, torch.nn.Module]) -> None:
     saved = read_model(path)["weights"]
-    check_fit(path, named_leaves(saved), named_leaves({name: dict(module.state_dict()) for name, module in modules.items()}))
+    check_fit(
+        path, named_leaves(saved), named_leaves({name: dict(module.state_dict()) for name, module in modules.items()})
+    )
     for name, module in modules.items():
         module.load_state_dict(saved[name])

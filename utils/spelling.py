@@ -27,7 +27,9 @@ def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) ->
         if name not in annotations:
             known = [*annotations, *(f"no_{switch}" for switch in switches)]
             nearest = difflib.get_close_matches(name, known, n=1)
-            raise UserError(f"unknown flag {spelt}; " + (f"did you mean {flag(nearest[0])}?" if nearest else "see --help"))
+            raise UserError(
+                f"unknown flag {spelt}; " + (f"did you mean {flag(nearest[0])}?" if nearest else "see --help")
+            )
 
         if name in switches:
             on = BOOLEANS.get(" ".join(values).lower()) if values else True

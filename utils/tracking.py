@@ -18,7 +18,9 @@ class Tracker:
 
         self.in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
         # An agent sets these three itself.
-        identity = {} if self.in_sweep else {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+        identity = (
+            {} if self.in_sweep else {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+        )
         try:
             self.run = wandb.init(name=name, resume="allow", reinit="create_new", **identity)
         except wandb.Error as error:

@@ -67,7 +67,9 @@ class Episodes(gym.Wrapper):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["obs"].shape != self.current_obs.shape:
-            raise UserError(f"the checkpoint has {saved['obs'].size} observed numbers, but the env has {self.current_obs.size}")
+            raise UserError(
+                f"the checkpoint has {saved['obs'].size} observed numbers, but the env has {self.current_obs.size}"
+            )
         if "own" in saved:
             self.unwrapped.load_state_dict(saved["own"])  # type: ignore[attr-defined]
             self.np_random.bit_generator.state = saved["generator"]

@@ -12,7 +12,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id
 
 import envs  # noqa: F401 (registers the project's envs)
-from utils.errors import UserError
+from envs.extras import MissingExtra
+from utils.errors import UserError, install_hint
 from utils.generators import GlobalGenerators
 from utils.spelling import parse_pairs
 from wrappers.episodes import Episodes
@@ -30,7 +31,7 @@ def make_env(
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations. `wrap` gives it its flat actions."""
     GlobalGenerators.seed(seed)
-    given = _make(env_id, parse_pairs(env_kwargs) | ({"render_mode": render_mode} if render_mode else {}))
+    given = make_given(env_id, env_kwargs, **{"render_mode": render_mode} if render_mode else {})
     given.action_space.seed(seed)
     env = Episodes(FlatObservation(wrap(given)))
     env.given = given
@@ -59,14 +60,16 @@ def unwrap_policy(policy: Policy, env: Episodes) -> Policy:
     return plain_policy
 
 
-def _make(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
+def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make, **further: Any) -> Any:
+    """The env as Gymnasium gives it, or one line that says why not."""
+    kwargs = ({"disable_env_checker": True} if make is gym.make else {}) | parse_pairs(env_kwargs) | further
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # published results are for the v4 ids
-            return gym.make(name, **{"disable_env_checker": True} | kwargs)
+            return make(name, **kwargs)
     except gym.error.DeprecatedEnv as error:
         raise UserError(f"the env {name} is retired: {error}") from error
     except gym.error.UnregisteredEnv as error:
@@ -74,12 +77,16 @@ def _make(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
         nearest = [known[match] for match in difflib.get_close_matches(name.lower(), known, n=1)]
         fix = f"did you mean {nearest[0]}?" if nearest else "for an env of your own, write my_module:Name-v0"
         raise UserError(f"unknown env id {env_id!r}; {fix}") from error
+    except MissingExtra as error:
+        raise UserError(f"{error.__cause__}; {install_hint(error.extra)}") from error
     except gym.error.Error as error:
         raise UserError(f"cannot make the env {env_id!r}: {error}") from error
     except ImportError as error:
         spec = gym.registry.get(name)
         if spec and not module and spec.version != (newest := find_highest_version(spec.namespace, spec.name)):
-            raise UserError(f"the env {name} is retired; use {get_env_id(spec.namespace, spec.name, newest)}") from error
+            raise UserError(
+                f"the env {name} is retired; use {get_env_id(spec.namespace, spec.name, newest)}"
+            ) from error
         raise
     except TypeError as error:
         if any(f"unexpected keyword argument '{key}'" in str(error) for key in kwargs) or (
@@ -99,4 +106,6 @@ def _import(module: str) -> None:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports failed
             raise
-        raise UserError(f"no module {module!r} in this folder or installed; write my_module:Name-v0, without .py") from error
+        raise UserError(
+            f"no module {module!r} in this folder or installed; write my_module:Name-v0, without .py"
+        ) from error

@@ -31,7 +31,9 @@ class FlatObservation(gym.ObservationWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         if not env.observation_space.is_np_flattenable:
-            raise UserError(f"the observations {env.observation_space} have no fixed size; wrap the env so that they do")
+            raise UserError(
+                f"the observations {env.observation_space} have no fixed size; wrap the env so that they do"
+            )
         self.size = spaces.flatdim(env.observation_space)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.size,), np.float32)
 

@@ -1,0 +1,172 @@
+"""The Gymnasium envs: a vector env, and an ordinary env that is a vector of one."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import jax
+import numpy as np
+import psutil
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from envs.brittle_star import tasks
+from envs.brittle_star.body import PHYSICS_STEPS, TIMESTEP, Body, arm_lengths
+from envs.brittle_star.native import NativePhysics
+
+
+def require(name: str, value: Any, holds: bool, wanted: str) -> None:
+    if not holds:
+        raise gym.error.Error(f"{name} must be {wanted}, not {value!r}")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and math.isfinite(value)
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+class BrittleStarVectorEnv(gym.vector.VectorEnv):
+    """docs/brittle-star.md lists the arguments and the observation. Ended envs reset on their next step."""
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    SAVED = ("obs", "potentials", "targets", "steps", "ended")
+
+    def __init__(
+        self,
+        num_envs: int,
+        task: str,
+        segments_per_arm: Any = 4,
+        control: str = "position",
+        target_distance: float = 3.0,
+        max_episode_steps: int = 125,
+        reset_noise: float = 0.0,
+        random_yaw: bool = False,
+        solver_iterations: int = 4,
+        solver_ls_iterations: int = 10,
+        backend: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        backend = backend or ("native" if jax.default_backend() == "cpu" else "mjx")
+        threads = usable_cores() if threads is None else threads
+        require("task", task, task in tasks.TASKS, f"one of {tasks.TASKS}")
+        require("control", control, control in ("position", "torque"), "position or torque")
+        require("backend", backend, backend in ("native", "mjx"), "native or mjx")
+        require("target_distance", target_distance, is_number(target_distance) and target_distance > 0, "above 0")
+        require("reset_noise", reset_noise, is_number(reset_noise) and reset_noise >= 0, "0 or more")
+        require("random_yaw", random_yaw, random_yaw in (True, False), "true or false")
+        counts = {"num_envs": num_envs, "threads": threads, "max_episode_steps": max_episode_steps}
+        counts |= {"solver_iterations": solver_iterations, "solver_ls_iterations": solver_ls_iterations}
+        for name, count in counts.items():
+            require(name, count, isinstance(count, int | np.integer) and count > 0, "a whole number above 0")
+
+        self.num_envs, self.task, self.backend, self.max_episode_steps = num_envs, task, backend, max_episode_steps
+        self.target_distance, self.reset_noise, self.random_yaw = target_distance, reset_noise, random_yaw
+        self.body = Body(arm_lengths(segments_per_arm), control, solver_iterations, solver_ls_iterations)
+        model = self.body.model
+        if backend == "native":
+            self.physics: Any = NativePhysics(model, num_envs, threads)
+        else:
+            from envs.brittle_star.mjx import MjxPhysics
+
+            self.physics = MjxPhysics(model, num_envs)
+
+        self.targets, self.steps, self.ended = np.zeros((num_envs, 2)), np.zeros(num_envs, int), np.ones(num_envs, bool)
+        self.obs, self.potentials, _ = self._read(np.zeros((num_envs, model.nsensordata)))
+        self.single_observation_space = spaces.Box(-np.inf, np.inf, self.obs.shape[1:], np.float64)
+        self.low, self.high = model.actuator_ctrlrange.T.astype(np.float32)
+        self.single_action_space = spaces.Box(self.low, self.high)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Resets every env, or those in `options["reset_mask"]`."""
+        super().reset(seed=seed)
+        mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
+        model, uniform = self.body.model, self.np_random.uniform
+        state = np.zeros((self.num_envs, model.nq + 2 * model.nv))
+        for index in np.flatnonzero(mask):
+            angle, yaw = uniform(-np.pi, np.pi, 2) * [1, self.random_yaw]
+            self.targets[index] = self.target_distance * np.cos(angle), self.target_distance * np.sin(angle)
+            pose = *tasks.start_position(self.task), np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
+            hinge_angles, hinge_speeds = uniform(-self.reset_noise, self.reset_noise, (2, model.nu))
+            start = np.concatenate([pose, model.qpos0[7:] + hinge_angles, np.zeros(6), hinge_speeds])
+            state[index, : start.size] = start
+        obs, potentials, _ = self._read(self.physics.place(mask, state))
+        self.obs[mask], self.potentials[mask] = obs[mask], potentials[mask]
+        self.steps[mask], self.ended[mask] = 0, False
+        return self.obs.copy(), {}
+
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        # As in biorobot, the sensors lag the state by one physics step.
+        sensors, unstable = self.physics.step(np.clip(actions, self.low, self.high))
+        obs, potentials, arrived = self._read(np.where(unstable[:, None], 0, sensors))
+        running = ~self.ended
+        sound = running & ~unstable  # an unstable simulation ends its episode where it last was, with no reward
+        rewards = np.where(sound, potentials - self.potentials, 0)
+        self.obs[sound], self.potentials[sound] = obs[sound], potentials[sound]
+        self.steps += 1
+        terminated = sound & arrived
+        truncated = running & (unstable | (self.steps >= self.max_episode_steps))
+        if self.ended.any():
+            self.reset(options={"reset_mask": self.ended})
+        self.ended = terminated | truncated
+        info = {"unstable": running & unstable} | ({"is_success": terminated.copy()} if self.task == "directed" else {})
+        return self.obs.copy(), rewards, terminated, truncated, info | {f"_{key}": running for key in info}
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {name: getattr(self, name).copy() for name in self.SAVED}
+        return saved | {"physics": self.physics.state(), "generator": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.physics.place(np.ones(self.num_envs, bool), saved["physics"])
+        self.np_random.bit_generator.state = saved["generator"]
+        for name in self.SAVED:
+            getattr(self, name)[...] = saved[name]
+
+    def close_extras(self, **_: Any) -> None:
+        self.physics.close()
+
+    def _read(self, sensors: np.ndarray) -> tasks.Reading:
+        return tasks.read(self.task, self.body, sensors, self.targets)
+
+
+class BrittleStarEnv(gym.Env):
+    """Takes the vector env's arguments. Gymnasium's TimeLimit wrapper ends its episodes."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / (TIMESTEP * PHYSICS_STEPS))}  # noqa: RUF012
+
+    def __init__(self, task: str, render_mode: str | None = None, backend: str = "native", **arguments: Any) -> None:
+        self.batch = BrittleStarVectorEnv(1, task, max_episode_steps=2**62, backend=backend, **arguments)
+        self.task, self.body, self.render_mode = task, self.batch.body, render_mode
+        self.observation_space, self.action_space = self.batch.single_observation_space, self.batch.single_action_space
+        self.mujoco_renderer: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.batch.np_random = self.np_random
+        return self.batch.reset()[0][0], {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, rewards, terminated, truncated, infos = self.batch.step(np.asarray(action)[None])
+        info = {key: bool(values[0]) for key, values in infos.items() if not key.startswith("_")}
+        return obs[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        from envs.brittle_star.camera import FollowingCamera
+
+        if not self.render_mode:
+            return None
+        self.mujoco_renderer = self.mujoco_renderer or FollowingCamera(self.body.model)
+        qpos = self.batch.physics.state()[0, : self.body.model.nq]
+        return self.mujoco_renderer.picture(qpos, self.batch.targets[0] if self.task == "directed" else None)
+
+    def close(self) -> None:
+        self.batch.close()
+        if self.mujoco_renderer:
+            self.mujoco_renderer.close()
+            self.mujoco_renderer = None
