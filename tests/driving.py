@@ -1,0 +1,99 @@
+"""Runs the scripts as a user would, and reads what they leave."""
+
+import importlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).parent.parent
+TD3, SAC, PPO = "td3_continuous_action_jax", "hybrid_sac_goal", "ppo_brittle_star_jax"
+
+# A run of a second or two for each script.
+SHORT = {
+    TD3: "--env-id Pendulum-v1 --total-timesteps 300 --learning-starts 100 --batch-size 16 --eval-episodes 2",
+    SAC: "--total-timesteps 300 --learning-starts 100 --batch-size 16 --hidden-sizes 16 --eval-episodes 2",
+    PPO: "--total-timesteps 320 --num-envs 2 --num-steps 32 --segments-per-arm 1 --hidden-sizes 16 --eval-episodes 2 "
+    "--env-kwargs max_episode_steps=25",
+}
+
+
+def words(*flags):
+    """Text is split at spaces. A path or a list is kept as it is."""
+    parts = [part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in flags]
+    return [str(word) for part in parts for word in part]
+
+
+def call(script, *flags):
+    """The script's `main`, in this process."""
+    with patch.object(sys, "argv", [script, *words(*flags)]):
+        importlib.import_module(script).main()
+
+
+def refusal(script, *flags):
+    """The one line with which the script exits."""
+    with pytest.raises(SystemExit) as stopped:
+        call(script, *flags)
+    message = stopped.value.code
+    assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
+    return message
+
+
+def start(script, *flags, **options):
+    path = script if isinstance(script, Path) else ROOT / f"{script}.py"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    return subprocess.Popen([sys.executable, path, *words(*flags)], **options)
+
+
+def run(script, *flags, code=0, **options):
+    """The script in a process of its own. Returns all that it printed."""
+    process = start(script, *flags, **options)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == code, output
+    return output
+
+
+def wait_until(condition, process, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def scalars(run_dir):
+    """Every logged scalar as (step, value) pairs, read by TensorBoard's own code."""
+    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
+    return {tag: [(row.step, row.value) for row in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def results(run_dir):
+    return json.loads(Path(run_dir, "results.json").read_text())
+
+
+def model_path(run_dir):
+    return Path(run_dir, json.loads(Path(run_dir, "config.json").read_text())["model"])
+
+
+def outcome(run_dir):
+    """All that two equal runs must share."""
+    logged = {tag: rows for tag, rows in scalars(run_dir).items() if "SPS" not in tag}
+    return model_path(run_dir).read_bytes(), results(run_dir)["eval_returns"], logged
+
+
+def last_json(output):
+    return json.loads(output.splitlines()[-1])
+
+
+def edited_copy(script, name, *replacements):
+    text = (ROOT / f"{script}.py").read_text()
+    for old, new in replacements:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path(name).write_text(text)
+    return Path(name).absolute()

@@ -1,0 +1,102 @@
+"""Uploads, by the real huggingface_hub, to a small server on loopback."""
+
+import base64
+import json
+import os
+import shlex
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+from driving import SHORT, TD3, last_json, model_path, results, run
+
+pytestmark = pytest.mark.slow
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, content, status=200):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        if "whoami" in self.path:
+            return self.reply({"name": "lab"})
+        self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith("/repos/create"):
+            request = json.loads(body)
+            self.server.repo = f"{request['organization']}/{request['name']}"
+            return self.reply({"url": f"{self.server.url}/{self.server.repo}"})
+        if "preupload" in self.path:
+            files = json.loads(body)["files"]
+            return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if "/commit/" not in self.path:
+            return self.reply({})
+        if self.server.refuses:
+            return self.reply({"error": "storage is full"}, 403)
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                self.server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del self.server.files[line["value"]["path"]]
+        self.reply({"commitUrl": f"{self.server.url}/{self.server.repo}/commit/0", "commitOid": "0" * 40})
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.files, server.refuses = f"http://127.0.0.1:{server.server_port}", {}, False
+        server.env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+        server.env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "token", "NO_PROXY": "*"}
+        server.env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
+    hub.files["events.out.tfevents.of-an-earlier-upload"] = b""
+    run(script, SHORT[script], "--upload-model --run-dir run --exp-name", ["<b>mine</b>|x"], env=hub.env)
+    (log,) = Path("run").glob("events.*")
+    names = {model_path("run").name, f"{script}.py", log.name, "config.json", "results.json", "replay.mp4", "README.md"}
+    assert hub.files.keys() == names and hub.repo.startswith("lab/")
+
+    _, header, card = hub.files["README.md"].decode().split("---\n", 2)
+    score = yaml.safe_load(header)["model-index"][0]["results"][0]["metrics"][0]["value"]
+    assert score.startswith(f"{results('run')['mean_return']:.2f}") and score in card
+    assert all(line.startswith("    ") for line in card.splitlines() if "<b>" in line)
+
+    Path("download").mkdir()
+    for name, content in hub.files.items():
+        Path("download", name).write_bytes(content)
+    play, train = (shlex.split(line)[1:] for line in card.splitlines() if line.startswith("    python"))
+    assert last_json(run(Path(play[0]), play[1:], cwd="download"))["returns"] == results("run")["eval_returns"]
+    run(Path(train[0]), train[1:], "--run-dir again", cwd="download")
+    assert model_path("download/again").read_bytes() == model_path("run").read_bytes()
+
+
+def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub):
+    hub.refuses = True
+    said = run(TD3, SHORT[TD3], "--upload-model --hf-entity team --run-dir run", env=hub.env, code=1).splitlines()[-1]
+    assert "storage is full" in said and results("run")
+    hub.refuses = False
+    subprocess.run(shlex.split(said.partition("to try again: ")[2]), env=hub.env, check=True)
+    assert hub.files[model_path("run").name] == model_path("run").read_bytes() and hub.repo.startswith("team/")
+
+
+def test_a_missing_login_is_reported_before_training(hub):
+    del hub.env["HF_TOKEN"]
+    assert "hf auth login" in run(TD3, SHORT[TD3], "--upload-model", env=hub.env, code=1)
+    assert not Path("runs").exists()

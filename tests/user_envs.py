@@ -1,0 +1,164 @@
+"""Envs of the kinds that users write. Tests reach them as `user_envs:Name-v0`."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Drift(gym.Env):
+    """A point to steer to 0. Its arguments switch on the habits and faults of real envs."""
+
+    def __init__(self, length=7, untidy=None, fault=None, fault_at=0, low=-1.0, high=1.0, randomness="own"):
+        self.length, self.untidy, self.fault, self.fault_at, self.randomness = (
+            length,
+            untidy,
+            fault,
+            fault_at,
+            randomness,
+        )
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        self.action_space = spaces.Box(np.float32(low), np.float32(high), (1,))
+        self.shared, self.lifetime = np.zeros(2), 0
+
+    def draw(self):
+        draws = {"own": self.np_random.random, "global": lambda: np.random.rand() * random.random(), "clock": time.time}
+        return draws[self.randomness]() % 1
+
+    def observe(self):
+        self.shared[:] = self.x, self.steps / 10
+        return self.shared if self.untidy == "same_array" else self.shared.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = self.draw(), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.x += 0.1 * float(action[0]) + 0.01 * self.draw()
+        self.steps += 1
+        self.lifetime += 1
+        reward = -abs(self.x)
+        if self.lifetime == self.fault_at:
+            if self.fault == "crash":
+                raise ZeroDivisionError("a bug in the env")
+            reward = {"nan_reward": np.nan, "huge_reward": 1e30}.get(self.fault, reward)
+            self.x = np.inf if self.fault == "infinite_obs" else self.x
+        reward = {"numpy_scalar": np.float64(reward), "one_element": np.array([reward])}.get(self.untidy, reward)
+        info = {"is_success": abs(self.x) < 0.5, "note": "text", "trace": np.zeros(3)}
+        return self.observe(), reward, False, self.steps == self.length, info
+
+
+class Counter(gym.Env):
+    """Observes its episode and step, so that a stored row shows where it came from. Odd episodes terminate."""
+
+    observation_space = spaces.Box(0, 1000, (2,), np.int64)
+    action_space = spaces.Box(-1, 1, (1,))
+    episode = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.steps = self.episode + 1, 0
+        return np.array([self.episode, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        last, odd = self.steps == 3, self.episode % 2 == 1
+        return np.array([self.episode, self.steps]), float(self.steps), last and odd, last and not odd, {}
+
+
+class SavesItself(Drift):
+    """Its episodes depend on all earlier ones, so no replay of the last could rebuild it."""
+
+    wear = 0.0
+
+    def draw(self):
+        self.wear += 0.01
+        return super().draw() + self.wear
+
+    def state_dict(self):
+        return {"x": self.x, "steps": self.steps, "wear": self.wear}
+
+    def load_state_dict(self, saved):
+        vars(self).update(saved)
+
+
+OBSERVATIONS = {
+    "grid": spaces.Box(0, 255, (2, 3), np.uint8),
+    "discrete": spaces.Discrete(4, start=2),
+    "nested": spaces.Dict(a=spaces.Tuple((spaces.Discrete(3), spaces.Box(0, 1, ()))), b=spaces.MultiBinary(2)),
+}
+ACTIONS = {
+    "matrix": spaces.Box(np.array([[0.1, -5], [2, 3]]), np.array([[0.3, -4], [2, 300]]), dtype=np.float64),
+    "scalar": spaces.Box(0, 1, ()),
+    "whole": spaces.Box(-3, 3, (2,), np.int32),
+    "unbounded": spaces.Box(-np.inf, np.inf, (1,)),
+    "largest": spaces.Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1,)),
+    "flat_hybrid": spaces.Tuple((spaces.Discrete(2, start=5), spaces.Box(2, 3, (2, 2)), spaces.Box(0, 1, (0,)))),
+    "bare_choices": spaces.Tuple((spaces.Discrete(2), spaces.Tuple([spaces.Box(0, 1, (0,))] * 2))),
+}
+
+
+class Spaces(gym.Env):
+    """Raises if an action lies outside its space."""
+
+    def __init__(self, obs="grid", action="matrix"):
+        self.observation_space, self.action_space = OBSERVATIONS[obs], ACTIONS[action]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
+class Tank(gym.Env):
+    """Hold a heated tank at 330 K. It reports kelvin and pascals, and takes watts."""
+
+    observation_space = spaces.Box(0, np.inf, (2,), np.float64)
+    action_space = spaces.Box(0, 2000, (1,))
+
+    def observe(self):
+        return np.array([self.kelvin, 101_325 * self.kelvin / 293])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.kelvin = self.np_random.uniform(310, 350)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.kelvin += float(action[0]) / 200 - 5
+        return self.observe(), -abs(self.kelvin - 330) / 10, False, False, {}
+
+
+class Tripwire(gym.Wrapper):
+    """Sends this process a real signal at an exact step, or hangs there, as TRIPWIRE="SIGTERM 120" asks."""
+
+    lifetime = 0
+
+    def step(self, action):
+        Tripwire.lifetime += 1
+        name, at = os.environ.get("TRIPWIRE", "never 0").split()
+        if Tripwire.lifetime == int(at):
+            if name == "hang":
+                Path("hanging").touch()
+                time.sleep(600)
+            os.kill(os.getpid(), getattr(signal, name))
+        return self.env.step(action)
+
+
+gym.register("Drift-v0", Drift)
+gym.register("lab/Drift-v0", Drift)
+gym.register("Counter-v0", Counter)
+gym.register("SavesItself-v0", SavesItself, max_episode_steps=5)
+gym.register("Spaces-v0", Spaces, max_episode_steps=4)
+gym.register("Tank-v0", Tank, max_episode_steps=20)
+gym.register("Tripwire-v0", lambda inner: Tripwire(gym.make(inner)), order_enforce=False)
