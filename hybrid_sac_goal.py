@@ -151,7 +151,7 @@ def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.L
 class Actor(nn.Module):
     """From an observation to K log-probabilities, and the D parameters' means and log standard deviations."""
 
-    owner: Tensor
+    owner: Tensor  # (D, K): 1 where a parameter belongs to a choice
 
     def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
         super().__init__()
@@ -160,10 +160,8 @@ class Actor(nn.Module):
         self.trunk = nn.ModuleList(init_layer(inputs, outputs, args) for inputs, outputs in pairwise(sizes))
         self.heads = init_layer(sizes[-1], sum(self.head_sizes), args, gain=0.01)  # small, for a broad first policy
         self.log_std_min, self.log_std_span = args.log_std_min, args.log_std_max - args.log_std_min
-        # (D, K): 1 where a parameter belongs to a choice
-        self.register_buffer(
-            "owner", torch.eye(len(parameter_sizes)).repeat_interleave(torch.tensor(parameter_sizes), 0)
-        )
+        owner = torch.eye(len(parameter_sizes)).repeat_interleave(torch.tensor(parameter_sizes), 0)
+        self.register_buffer("owner", owner)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         for layer in self.trunk:
@@ -181,10 +179,8 @@ class Critics(nn.Module):
         self.layers = nn.ModuleList()
         for inputs, outputs in pairwise(sizes):
             twins = [init_layer(inputs, outputs, args) for _ in range(2)]
-            weight, bias = (
-                torch.stack([twin.weight.T for twin in twins]),
-                torch.stack([twin.bias[None] for twin in twins]),
-            )
+            weight = torch.stack([twin.weight.T for twin in twins])
+            bias = torch.stack([twin.bias[None] for twin in twins])
             self.layers.append(nn.ParameterDict({"weight": weight.detach(), "bias": bias.detach()}))
 
     def forward(self, obs: Tensor, u: Tensor) -> Tensor:
@@ -280,9 +276,8 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
 
     if step % args.policy_frequency == 0:
         for _ in range(args.policy_frequency):
-            policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(
-                state, batch.obs, torch.randn_like(u)
-            )
+            noise = torch.randn_like(u)
+            policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(state, batch.obs, noise)
             descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
         seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
 
@@ -356,9 +351,8 @@ def train(args: Args) -> dict[str, Any]:
             obs = next_obs
             if terminated or truncated:
                 run.log_episode(step, info)
-                run.log(
-                    step, {"charts/episode_reward": info["episode"]["r"], "charts/episode_length": info["episode"]["l"]}
-                )
+                totals = info["episode"]
+                run.log(step, {"charts/episode_reward": totals["r"], "charts/episode_length": totals["l"]})
                 tally += 1, info.get("p_goal", 0)
                 if on_goal and tally[0] == 100:
                     run.log(step, {"charts/p_goal": tally[1] / 100})

@@ -43,9 +43,9 @@ class Args:
     """KEY=VALUE pairs for gym.make"""
     segments_per_arm: tuple[int, ...] = (4,)
     """the brittle star's body: one number, or one for each of the five arms, where 0 amputates"""
-    total_timesteps: PositiveInt = 1_500_000
+    total_timesteps: PositiveInt = 500_000
     """env steps to train for, over all envs; rounded down to whole rollouts"""
-    num_envs: PositiveInt = 32
+    num_envs: PositiveInt = 16
     """envs that step side by side"""
     num_steps: PositiveInt = 64
     """steps of each env in one rollout"""
@@ -77,7 +77,6 @@ class Args:
     """weight of the value loss"""
     initial_std: Positive = 0.6
     """the policy's standard deviation at the start, in half-widths of each action's range"""
-    noise_rho: Fraction = 0.0
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
     """widths of the tanh layers, in the actor and in the critic"""
     normalize_obs: bool = True
@@ -103,6 +102,10 @@ class Args:
     """start from the weights and observation statistics in this run folder or model file"""
     evaluate: str | None = None
     """do not train: play this run folder or model file, and print the returns as JSON"""
+    record_dataset: str | None = None
+    """with --evaluate: write the episodes as a Minari dataset with this id, such as hopper/mine-v0"""
+    record_noise: NonNegative = 0.0
+    """standard deviation of noise on the recorded actions, in half-widths of each action's range"""
     eval_frequency: Count = 0
     """env steps between greedy evaluations; 0 evaluates only at the end"""
     eval_episodes: PositiveInt = 10
@@ -273,9 +276,8 @@ def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> 
     obs, next_obs = normalize(state.obs_moments, rollout.obs), normalize(state.obs_moments, rollout.next_obs)
     value = state_value(state.critic, obs, args)
     advantage = gae(rollout, value, state_value(state.critic, next_obs, args), args)
-    samples = Samples(
-        obs, rollout.action, log_prob(*gaussian(state.actor, obs, args), rollout.action), value, advantage
-    )
+    old_log_prob = log_prob(*gaussian(state.actor, obs, args), rollout.action)
+    samples = Samples(obs, rollout.action, old_log_prob, value, advantage)
     samples = jax.tree.map(lambda field: field.reshape(value.size, *field.shape[2:]), samples)
 
     def minibatch_step(state: State, rows: jax.Array) -> tuple[State, dict]:
@@ -332,7 +334,6 @@ def train(args: Args) -> dict[str, Any]:
     discounted_return = np.zeros(args.num_envs)
     finished = np.zeros(3)  # episodes that ended in this rollout, and their summed returns and lengths
     rng = np.random.default_rng(args.seed)
-    noise = rng.normal(size=(args.num_envs, envs.action_size))
     state = init_state(args, envs)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
@@ -344,10 +345,7 @@ def train(args: Args) -> dict[str, Any]:
         )
         clock_step, clock_time = steps_done, time.monotonic()
         for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
-            obs = envs.current_obs
-            noise = args.noise_rho * noise + math.sqrt(1 - args.noise_rho**2) * rng.normal(
-                size=(args.num_envs, envs.action_size)
-            )
+            obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))
             action = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
 
             next_obs, reward, terminated, truncated, last_infos = envs.step(action)
@@ -366,9 +364,8 @@ def train(args: Args) -> dict[str, Any]:
                 metrics["charts/learning_rate"] = learning_rate
                 metrics["charts/SPS_update"] = (step - clock_step) / (time.monotonic() - clock_time)
                 if finished[0]:
-                    metrics["charts/avg_episodic_return"], metrics["charts/avg_episodic_length"] = (
-                        finished[1:] / finished[0]
-                    )
+                    metrics["charts/avg_episodic_return"] = finished[1] / finished[0]
+                    metrics["charts/avg_episodic_length"] = finished[2] / finished[0]
                 run.log(step, metrics)
                 finished[:], clock_step, clock_time = 0, step, time.monotonic()
 

@@ -77,6 +77,10 @@ class Args:
     """start from the weights in this run folder or model file; warm-up then acts with them"""
     evaluate: str | None = None
     """do not train: play this run folder or model file, and print the returns as JSON"""
+    record_dataset: str | None = None
+    """with --evaluate: write the episodes as a Minari dataset with this id, such as hopper/mine-v0"""
+    record_noise: NonNegative = 0.0
+    """standard deviation of noise on the recorded actions, in half-widths of each action's range"""
     eval_frequency: Count = 0
     """env steps between greedy evaluations; 0 evaluates only at the end"""
     eval_episodes: PositiveInt = 10

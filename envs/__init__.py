@@ -5,9 +5,12 @@ from gymnasium import register
 register("ProbeDiscount-v0", "envs.probes:DiscountProbe")
 register("ProbeTimeLimit-v0", "envs.probes:TimeLimitProbe", max_episode_steps=1)
 register("ProbeBounds-v0", "envs.probes:BoundsProbe")
+register("ProbeTerminal-v0", "envs.probes:TerminalProbe")
+register("ProbeLastObservation-v0", "envs.probes:LastObservationProbe")
+register("ProbeReach-v0", "envs.probes:ReachProbe")
+register("ProbeChoice-v0", "envs.probes:ChoiceProbe")
 register("Goal-v0", "envs.goal:GoalEnv")
 register("Platform-v0", "envs.platform:PlatformEnv", max_episode_steps=200)
-register("ProbeChoice-v0", "envs.probes:ChoiceProbe")
 
 for name, task in {"Directed": "directed", "Undirected": "undirected", "LightEscape": "light_escape"}.items():
     register(

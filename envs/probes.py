@@ -22,13 +22,33 @@ class Probe(gym.Env):
         return np.zeros(1, np.float32), {}
 
 
+class TerminalProbe(Probe):
+    """Pays 1 and terminates, without moving. V = 1, or 1 / (1 - gamma) if that step bootstraps."""
+
+    def step(self, action: Any) -> Step:
+        return np.zeros(1, np.float32), 1.0, True, False, {}
+
+
 class DiscountProbe(Probe):
-    """Pays 0, then 1, and terminates. V(0) = gamma and V(1) = 1."""
+    """Pays -1, then 1, and terminates. V(0) = gamma - 1 and V(1) = 1, so their mean is gamma / 2."""
 
     def step(self, action: Any) -> Step:
         self.steps += 1
         last = self.steps == 2
-        return np.ones(1, np.float32), float(last), last, False, {}
+        return np.ones(1, np.float32), 1.0 if last else -1.0, last, False, {}
+
+
+class LastObservationProbe(DiscountProbe):
+    """The same two states, but it starts in either and is cut off after a step. V(0) needs the last observation."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.steps = int(self.np_random.integers(2))
+        return np.full(1, self.steps, np.float32), {}
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, _, info = super().step(action)
+        return obs, reward, terminated, not terminated, info
 
 
 class TimeLimitProbe(Probe):
@@ -50,6 +70,28 @@ class BoundsProbe(Probe):
     def step(self, action: Any) -> Step:
         error = (action - self.BEST) / ((self.HIGH - self.LOW) / 2)
         return np.zeros(1, np.float32), 1 - float(error @ error), True, False, {}
+
+
+class ReachProbe(BoundsProbe):
+    """Four steps, each showing a random corner of the same bounds. The return is 1 there and -1 at the opposite one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._show_corner(), {}
+
+    def step(self, action: Any) -> Step:
+        self.steps += 1
+        unit = 2 * (action - self.LOW) / (self.HIGH - self.LOW) - 1
+        reward = float(np.mean(1 - np.abs(unit - self.corner))) / 4
+        return self._show_corner(), reward, self.steps == 4, False, {}
+
+    def _show_corner(self) -> np.ndarray:
+        self.corner = self.np_random.choice(np.array([-1, 1], np.float32), 2)
+        return self.corner.copy()
 
 
 class ChoiceProbe(Probe):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from evals.recording import Recording
 from evals.video import Camera, check_rendering
 from utils import folder, hub
 from utils.errors import NotFiniteError, UserError, warn
@@ -32,6 +33,7 @@ class Evaluator:
         self.args, self._build_env, self._greedy = args, build_env, greedy
         self._films = args.capture_video or args.upload_model
         self._warned_of_cap = False
+        self._recording = Recording(args) if args.evaluate and getattr(args, "record_dataset", None) else None
         if self._films:
             try:
                 with generators_preserved():
@@ -46,6 +48,8 @@ class Evaluator:
         """Yield the last `info` of each episode. The first is filmed into `video`, if the flags ask for it."""
         with generators_preserved(), closing(self._build_env(self.args, "rgb_array" if self._films else None)) as env:
             policy = self._greedy(state, self.args, env)
+            if self._recording:
+                policy = self._recording.tap(env, policy)
             for episode in range(self.args.eval_episodes):
                 seed = int(np.random.SeedSequence(self.args.seed, spawn_key=(episode,)).generate_state(1)[0] >> 1)
                 try:
@@ -61,6 +65,8 @@ class Evaluator:
         repo_id = hub.repository(args) if args.upload_model else None
         video = Path("videos", f"{folder.default_path(args, time.time_ns()).name}.mp4")
         returns, means = summarize(list(self.play(state, video)))
+        if self._recording:
+            self._recording.write()
         if video.exists():
             print(f"video: {video}")
         if repo_id:
@@ -79,7 +85,7 @@ class Evaluator:
                 if terminated or truncated:
                     break
             else:
-                info = {**info, "episode": {"r": env.episode_return, "l": env.episode_length}}
+                info = {**info, **env.totals()}
                 if not self._warned_of_cap:
                     warn(
                         f"evaluation cuts episodes at {cap} steps; --env-kwargs max_episode_steps=N sets another limit"

@@ -27,7 +27,9 @@ def replay(name, episode):
 
     def check(obs, recorded):
         np.testing.assert_allclose(obs, recorded["obs"], atol=1e-6, rtol=0)
-        np.testing.assert_allclose(scaled.observation(extended.observation(obs)), recorded["wrapped"], atol=1e-6, rtol=0)
+        np.testing.assert_allclose(
+            scaled.observation(extended.observation(obs)), recorded["wrapped"], atol=1e-6, rtol=0
+        )
 
     check(env.reset(seed=episode["seed"])[0], episode)
     for step in episode["steps"]:

@@ -73,8 +73,16 @@ def test_an_update_moves_the_targets_by_tau_and_each_temperature_towards_its_ent
     state = constant_state()
     before = state.critic_targets.layers[-1].bias.clone()
     batch = Batch(torch.zeros(2, 1), torch.zeros(2, 4), torch.ones(2), torch.ones(2, 1), torch.zeros(2))
-    sac.update(state, batch._replace(**{name: getattr(batch, name).repeat_interleave(99, 0) for name in Batch._fields[:5]}), 1, 1.0, ARGS)
-    torch.testing.assert_close(state.critic_targets.layers[-1].bias, before.lerp(state.critics.layers[-1].bias, ARGS.tau))
+    sac.update(
+        state,
+        batch._replace(**{name: getattr(batch, name).repeat_interleave(99, 0) for name in Batch._fields[:5]}),
+        1,
+        1.0,
+        ARGS,
+    )
+    torch.testing.assert_close(
+        state.critic_targets.layers[-1].bias, before.lerp(state.critics.layers[-1].bias, ARGS.tau)
+    )
     alpha_c, alpha_d = state.temperatures.log_alphas.exp().tolist()
     assert alpha_c > 0.5 and alpha_d < 2  # H_c is about -1.08, below its target, and H_d is 1.04, above
 

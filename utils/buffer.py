@@ -23,6 +23,11 @@ class Batch(NamedTuple):
     extra: Any = None  # the extra columns, by name
 
 
+def join(*batches: Batch) -> Batch:
+    """The batches' transitions, one after another."""
+    return Batch(*map(np.concatenate, zip(*(batch[:5] for batch in batches), strict=True)))
+
+
 def check_memory(rows: int, bytes_per_row: int, setting: str = "--buffer-size") -> None:
     # The system hands out pages as they are written, so without this the run would die hours in.
     needed, total = rows * bytes_per_row, psutil.virtual_memory().total

@@ -80,7 +80,7 @@ class Curve(NamedTuple):
 
 
 def read_events(path: Path, containing: bytes = b"") -> Iterator[Event]:
-    """The whole events of one file. TensorBoard's own reader checks and parses each in Python, some 50 times slower."""
+    """The whole events of one file. TensorBoard's own reader checksums and parses every event, wanted or not."""
     content, start = path.read_bytes(), 0
     # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
     while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
@@ -89,13 +89,24 @@ def read_events(path: Path, containing: bytes = b"") -> Iterator[Event]:
         start = end + 4
 
 
-def read_curve(run_dir: Path, tag: str) -> Curve:
-    """One scalar of a run, ours or CleanRL's, in the order in which it was logged."""
-    rows = [
-        (event.step, entry.simple_value, event.wall_time)
-        for path in sorted(run_dir.glob("events.out.tfevents.*"))
-        for event in read_events(path, tag.encode())
-        for entry in event.summary.value
-        if entry.tag == tag
-    ]
-    return Curve(*np.array(rows).reshape(-1, 3).T)
+def read_curve(run_dir: Path, tag: str, training_time: bool = False) -> Curve:
+    """One scalar of a run, ours or CleanRL's. Where a later file repeats steps, it wins.
+
+    With `training_time`, times count from the run's start, and leave out the pauses before it was resumed.
+    """
+    curve, seconds = np.zeros((0, 3)), 0.0
+    for path in sorted(run_dir.glob("events.out.tfevents.*")):
+        rows = np.array(
+            [
+                (event.step, entry.simple_value, event.wall_time)
+                for event in read_events(path, tag.encode())
+                for entry in event.summary.value
+                if entry.tag == tag
+            ]
+        )
+        if len(rows):
+            if training_time:
+                rows[:, 2] += seconds - next(read_events(path)).wall_time
+                seconds = rows[-1, 2]
+            curve = np.concatenate([curve[curve[:, 0] < rows[0, 0]], rows])
+    return Curve(*curve.T)

@@ -27,8 +27,12 @@ def parse_args(
     model_settings: ModelSettings,
     argv: Sequence[str] | None = None,
     aliases: Mapping[str, str] | None = None,
+    with_init_from: Mapping[str, Any] | None = None,
 ) -> ArgsT:
-    """Parse the command line. `aliases` maps further flag names to fields. Exits if told to resume a finished run."""
+    """Parse the command line. Exits if told to resume a finished run.
+
+    `aliases` maps further flag names to fields. `with_init_from` holds the defaults that `--init-from` changes.
+    """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
         tyro.cli(args_type, args=["--help"], description=sys.modules[args_type.__module__].__doc__)
@@ -39,6 +43,9 @@ def parse_args(
         if args.resume or args.init_from:
             raise UserError("--evaluate does not train, so it cannot go with --resume or --init-from")
         return _parse(args_type, typed, _saved_for_playing(args.evaluate, model_settings, "env_id" in typed))
+
+    if getattr(args, "record_dataset", None):
+        raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
 
     implied: dict[str, Any] = {}
     if os.environ.get("WANDB_SWEEP_ID"):
@@ -58,8 +65,8 @@ def parse_args(
             raise SystemExit(0)
     elif args.init_from:
         source = (folder.config_beside(args.init_from) or {}).get("args", {})
-        env = {name: source[name] for name in ("env_id", "env_kwargs") if name in source}
-        args = _parse(args_type, typed, env | model_settings(args.init_from) | implied)
+        task = {name: source[name] for name in ("env_id", "env_kwargs", "dataset") if name in source}
+        args = _parse(args_type, typed, task | model_settings(args.init_from) | dict(with_init_from or {}) | implied)
     return args
 
 

@@ -25,12 +25,13 @@ from utils.spelling import parse_pairs
 
 FORMAT_VERSION = 1
 CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.npz", ".lock"
+OFFLINE_RESULT = "offline_result.cleanrl_model"
 
 # These steer a run without changing what it learns, so a resume may change them.
 STEERING_FLAGS = frozenset(
     {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
     | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
-    | {"cuda", "compile", "threads", "backend"}
+    | {"cuda", "compile", "threads", "backend", "download_dataset", "record_dataset", "record_noise"}
 )
 LIBRARIES = {
     "onefile-rl",
@@ -56,13 +57,11 @@ def default_path(args: Any, suffix: object) -> Path:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, fix: str = "choose another --run-dir") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
-            f"cannot write {path}: {error.strerror or error}; make room, or choose another --run-dir"
-        ) from error
+        raise UserError(f"cannot write {path}: {error.strerror or error}; make room, or {fix}") from error
 
 
 @contextmanager
@@ -140,6 +139,15 @@ def has_checkpoint(args: Any) -> bool:
     return bool(args.resume and args.run_dir and Path(args.run_dir, CHECKPOINT).exists())
 
 
+def offline_result(path: str | Path) -> Path:
+    """The model that a run had at its hand-over. A model file stands for itself."""
+    if not Path(path).is_dir():
+        return Path(path)
+    if not Path(path, OFFLINE_RESULT).exists():
+        raise UserError(f"{path} has no offline result yet; finish it with --resume, or give a model file")
+    return Path(path, OFFLINE_RESULT)
+
+
 def frozen(value: Any) -> Any:
     """JSON's lists as tuples, since `Args` must be hashable."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value
@@ -149,7 +157,8 @@ def check_same_run(args: Any, config: dict[str, Any]) -> None:
     for name, value in json.loads(json.dumps(dataclasses.asdict(args), default=str)).items():
         saved = config["args"].get(name, value)
         differs = parse_pairs(saved) != parse_pairs(value) if name == "env_kwargs" else saved != value
-        if differs and name not in STEERING_FLAGS:
+        # A dataset may move, since the checkpoint holds its fingerprint.
+        if differs and name not in STEERING_FLAGS | {"dataset"}:
             raise UserError(
                 f"{flag(name)} cannot change on resume: the run has {saved}, not {value}. "
                 f"For a new run from its weights, use --init-from {args.run_dir}"

@@ -23,6 +23,7 @@ Finite = Annotated[float, Range(-math.inf, math.inf, "a finite number")]
 NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more"), arg(metavar="FLOAT>=0")]
 Positive = Annotated[float, Range(sys.float_info.min, math.inf, "a finite number above 0"), arg(metavar="FLOAT>0")]
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
+ProperFraction = Annotated[float, Range(0, math.nextafter(1, 0), "from 0 to below 1"), arg(metavar="0..<1")]
 
 
 def flag(name: str) -> str:

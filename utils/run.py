@@ -52,6 +52,7 @@ class Run(Generic[StateT]):
         evaluator: Plays,
         model_suffix: str = ".cleanrl_model",
         device: str | None = None,
+        offline_steps: int = 0,
     ) -> None:
         check_ranges(args)
         if args.track:
@@ -63,7 +64,7 @@ class Run(Generic[StateT]):
         self._script, self._save_model, self._evaluator = Path(script), save_model, evaluator
         self._model_name = folder.safe_name(args.exp_name) + model_suffix
         self._device = device or jax.devices()[0].device_kind
-        self._at = Position()
+        self._at, self._last_step = Position(), offline_steps + args.total_timesteps
         self._saved_step: int | None = None
         self._tracker: Tracker | None = None
         self._last_evaluation: tuple[int, list[float], dict[str, float]] | None = None
@@ -140,6 +141,13 @@ class Run(Generic[StateT]):
             raise self._stop()
         self._step_under_way = step + 1
 
+    def milestone(self, step: int, state: StateT, model_name: str) -> None:
+        """Between two steps: evaluate, and keep the model as it is now under another name."""
+        checkpoint.check_no_nan(state)
+        folder.write_bytes(self.dir / model_name, self._save_model(state))
+        self._evaluate_once(step, state)
+        self.checkpoint_if_due(step, state)
+
     def finish(self, state: StateT) -> dict[str, Any]:
         """Save, evaluate, upload if asked, and return what `results.json` holds."""
         step = self._step_under_way = self._at.step
@@ -149,8 +157,7 @@ class Run(Generic[StateT]):
             folder.write_bytes(self.dir / self._model_name, self._save_model(state))
         if self._saved_step != step:
             self._save(state)
-        if not (self._last_evaluation and self._last_evaluation[0] == step):
-            self._evaluate(step, state)
+        self._evaluate_once(step, state)
         if self._at.evaluation_owed or not self._last_evaluation:
             raise self._stop()
 
@@ -192,7 +199,7 @@ class Run(Generic[StateT]):
         if self._saved_step is None:
             self._events.text("hyperparameters", markdown_table(dataclasses.asdict(args)))
         print(f"resuming {self.dir} from step {step}" if step else f"training in {self.dir} on {self._device}")
-        self._progress = Progress(step, args.total_timesteps)
+        self._progress = Progress(step, self._last_step)
         self._cleanup.callback(self._progress.close)
         self._started = time.monotonic() - self._at.seconds
 
@@ -204,8 +211,8 @@ class Run(Generic[StateT]):
         tree, position = checkpoint.load(self.dir / folder.CHECKPOINT, self._tree(state))
         self._at = Position(**position)
         self._saved_step = self._at.step
-        if self._at.step > self.args.total_timesteps:
-            raise UserError(f"--total-timesteps is {self.args.total_timesteps}, but the run is at step {self._at.step}")
+        if self._at.step > self._last_step:
+            raise UserError(f"--total-timesteps would end at step {self._last_step}, but the run is at {self._at.step}")
         return tree["state"]
 
     def _save(self, state: StateT) -> None:
@@ -221,6 +228,10 @@ class Run(Generic[StateT]):
         print(f"{self._signals.received.name}: saved at step {self._at.step}. To continue:")
         print(folder.command(self._script, "--resume", "--run-dir", self.dir))
         return SystemExit(128 + self._signals.received)
+
+    def _evaluate_once(self, step: int, state: StateT) -> None:
+        if not (self._last_evaluation and self._last_evaluation[0] == step):
+            self._evaluate(step, state)
 
     def _evaluate(self, step: int, state: StateT) -> None:
         """A stop signal cuts this short after an episode; the resumed run then makes up for it."""

@@ -5,7 +5,6 @@ others are counted from there, and every vector is given in that arm's frame. On
 five directions. A body with unequal arms keeps its own numbering.
 """
 
-import os
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +16,6 @@ from envs.brittle_star.env import BrittleStarEnv, BrittleStarVectorEnv
 from wrappers.spaces import UnitAction
 
 ARM_DIRECTIONS = np.exp(2j * np.pi * np.arange(ARMS) / ARMS)  # vectors in the plane are complex numbers, x + iy
-MODES = int(os.environ.get("MODES", 4))
 
 
 class OwnView:
@@ -32,21 +30,7 @@ class OwnView:
         directions = ARM_DIRECTIONS[self.arm_of_base]
         self.slope_from_bases = np.linalg.pinv(np.column_stack([directions.real, directions.imag])).T @ [1, 1j]
         self.low, self.high = env.body.model.actuator_ctrlrange.T
-        from scipy.linalg import block_diag
-
-        self.basis = block_diag(
-            *[
-                np.kron(
-                    np.cos(np.pi * np.arange(min(MODES, n))[:, None] * (np.arange(n) + 0.5) / n)
-                    if MODES < 4
-                    else np.eye(n),
-                    np.eye(2),
-                )
-                for n in self.arms
-                if n
-            ]
-        )
-        self.action_size = len(self.basis)
+        self.action_size = len(self.low)
 
     def observe(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The features, and the leading arms that `command` needs."""
@@ -68,17 +52,14 @@ class OwnView:
             [np.exp(1j * np.angle(heading)), up, planar(velocity) * to_body, planar(spin) * to_body]
         )
         vectors /= ARM_DIRECTIONS[lead, None]
-        parts = [angles, speeds, np.tanh(touch)]
-        if os.environ.get("FEW"):
-            parts = [angles @ self.basis.T, speeds @ self.basis.T, np.tanh(touch)]
-        limbs = [renumber(values, lead) for values in parts]
+        limbs = [renumber(values, lead) for values in (angles, speeds, np.tanh(touch))]
         distance = goal[:, 2:] if self.task == "directed" else goal[:, :0]
         disk = [vectors.real, vectors.imag, position[:, 2], velocity[:, 2], spin[:, 2], np.minimum(distance, 1)]
         return np.column_stack([*limbs, *disk]).astype(np.float32), lead
 
     def command(self, actions: np.ndarray, lead: np.ndarray) -> np.ndarray:
         """From actions in [-1, 1], counted from the leading arm, to the env's own."""
-        unit = np.clip(renumber(actions, -lead) @ self.basis, -1, 1)
+        unit = np.clip(renumber(actions, -lead), -1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
 

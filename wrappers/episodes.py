@@ -1,6 +1,7 @@
 """The outermost wrapper: it knows the episode under way, and can rebuild it after a restart."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -26,8 +27,11 @@ class Episodes(gym.Wrapper):
 
     replays_user_code = True  # so an error in `load_state_dict` keeps its traceback
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, reference_scores: Sequence[float] = ()) -> None:
         super().__init__(env)
+        if reference_scores and not len(reference_scores) == len(set(reference_scores)) == 2:
+            raise UserError(f"--reference-scores takes two different returns, not {list(reference_scores)}")
+        self.reference_scores = reference_scores
         self.saves_itself = hasattr(env.unwrapped, "state_dict") and hasattr(env.unwrapped, "load_state_dict")
         self.action_size = math.prod(env.action_space.shape or ())
         self.given: gym.Env = env  # `make_env` points this at the env below its own wrappers
@@ -56,8 +60,15 @@ class Episodes(gym.Wrapper):
         self.episode_return += reward
         self.episode_length += 1
         if terminated or truncated:
-            info = {**info, "episode": {"r": self.episode_return, "l": self.episode_length}}
+            info = {**info, **self.totals()}
         return self.current_obs, reward, bool(terminated), bool(truncated), info
+
+    def totals(self) -> dict[str, Any]:
+        totals: dict[str, Any] = {"episode": {"r": self.episode_return, "l": self.episode_length}}
+        if self.reference_scores:
+            low, high = self.reference_scores
+            totals["normalized_score"] = 100 * (self.episode_return - low) / (high - low)
+        return totals
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"obs": self.current_obs, "return": self.episode_return, "length": self.episode_length}

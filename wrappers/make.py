@@ -28,12 +28,13 @@ def make_env(
     env_kwargs: Sequence[str] = (),
     render_mode: str | None = None,
     wrap: Callable[[gym.Env], gym.Env] = UnitAction,
+    reference_scores: Sequence[float] = (),
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations. `wrap` gives it its flat actions."""
     GlobalGenerators.seed(seed)
     given = make_given(env_id, env_kwargs, **{"render_mode": render_mode} if render_mode else {})
     given.action_space.seed(seed)
-    env = Episodes(FlatObservation(wrap(given)))
+    env = Episodes(FlatObservation(wrap(given)), reference_scores)
     env.given = given
     env.action_space.seed(seed)
     env.reset(seed=seed)

@@ -1,0 +1,115 @@
+"""`--record-dataset`: writes the episodes that an evaluation plays as a Minari dataset."""
+
+import copy
+import dataclasses
+import shutil
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from utils.errors import UserError, require_extra
+from utils.folder import writing
+from wrappers.episodes import Episodes
+from wrappers.make import Policy
+
+
+class Tap(gym.Wrapper):
+    """Keeps what passes it, in the env's own spaces."""
+
+    def __init__(self, env: gym.Env, episodes: list[dict[str, list]]) -> None:
+        super().__init__(env)
+        self.episodes = episodes
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.episodes.append({"observations": [copy.deepcopy(obs)], "steps": []})  # an env may reuse its array
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        taken = np.array(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.episodes[-1]["observations"].append(copy.deepcopy(obs))
+        self.episodes[-1]["steps"].append((taken, float(np.sum(reward)), bool(terminated), bool(truncated)))  # type: ignore[call-overload]
+        return obs, reward, terminated, truncated, info
+
+
+class Recording:
+    """Refuses a malformed or taken id at once, before any episode is played."""
+
+    def __init__(self, args: Any) -> None:
+        require_extra("offline", "minari", "h5py", "PIL")
+        from minari.dataset.minari_dataset import parse_dataset_id
+        from minari.storage.datasets_root_dir import get_dataset_path
+
+        self.args, self.id = args, args.record_dataset
+        try:
+            parse_dataset_id(self.id)
+        except (ValueError, TypeError):
+            raise UserError(f"--record-dataset takes an id such as hopper/mine-v0, not {self.id!r}") from None
+        try:
+            self.path = get_dataset_path(self.id)
+        except OSError as error:
+            raise UserError(f"cannot write {error.filename}: {error.strerror}; set MINARI_DATASETS_PATH") from error
+        self._check_free()
+        self.episodes: list[dict[str, list]] = []
+
+    def tap(self, env: Episodes, policy: Policy) -> Policy:
+        """Listen just above the plain env, and return the policy with its noise."""
+        layer: Any = env
+        while layer.env is not env.given:
+            layer = layer.env
+        layer.env, self.given = Tap(env.given, self.episodes), env.given
+        rng = np.random.default_rng(self.args.seed)
+        return lambda obs: np.clip(policy(obs) + rng.normal(0, self.args.record_noise, env.action_size), -1, 1)
+
+    def write(self) -> None:
+        import minari
+
+        env, spec = self.given, self.given.spec
+        assert spec
+        if callable(spec.entry_point):  # a spec is stored as JSON
+            kind = type(env.unwrapped)
+            spec = dataclasses.replace(spec, entry_point=f"{kind.__module__}:{kind.__qualname__}")
+        description = f"{self.args.exp_name} on {spec.id}, with action noise of {self.args.record_noise} half-widths"
+        self._check_free()
+        try:
+            with writing(self.path, "set MINARI_DATASETS_PATH"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Minari asks for an author, an address and a link
+                dataset = minari.create_dataset_from_buffers(
+                    self.id,
+                    [],
+                    spec,
+                    observation_space=env.observation_space,
+                    action_space=env.action_space,
+                    algorithm_name=self.args.exp_name,
+                    description=description,
+                    jpeg_encoding=False,
+                )
+                dataset.update_dataset_from_buffer([self._buffer(episode) for episode in self.episodes])
+                if module := self.args.env_id.rpartition(":")[0]:  # importing it registers the id
+                    dataset.storage.update_metadata({"env_module": module})
+        except BaseException:
+            shutil.rmtree(self.path, ignore_errors=True)  # half a dataset would hold on to the id
+            raise
+        print(f"recorded {dataset.total_episodes} episodes, {dataset.total_steps} steps, as {self.id} in {self.path}")
+
+    def _check_free(self) -> None:
+        if self.path.exists():
+            raise UserError(f"the dataset {self.id} exists already, in {self.path}; choose another name or version")
+
+    def _buffer(self, episode: dict[str, list]) -> Any:
+        from minari.data_collector import EpisodeBuffer
+
+        space, seen = self.given.observation_space, episode["observations"]
+        actions, rewards, terminations, truncations = map(np.array, zip(*episode["steps"], strict=True))
+        truncations[-1] |= not terminations[-1]  # an episode that the evaluation's cap cut off
+        return EpisodeBuffer(
+            observations=concatenate(space, seen, create_empty_array(space, len(seen))),
+            actions=actions,
+            rewards=rewards,  # type: ignore[arg-type]
+            terminations=terminations,  # type: ignore[arg-type]
+            truncations=truncations,  # type: ignore[arg-type]
+        )

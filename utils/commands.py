@@ -1,0 +1,63 @@
+"""What the command-line tools share: one-line complaints, and starting a script on chosen cores."""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from utils.errors import UserError
+
+PACKAGES = Path(__file__).parent.parent
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(
+            prog, None, description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"takes a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def usable_cores() -> list[int]:
+    process = psutil.Process()
+    return process.cpu_affinity() if hasattr(process, "cpu_affinity") else list(range(psutil.cpu_count() or 1))
+
+
+def start_script(
+    command: Sequence[object], home: Path, cores: Sequence[int] = (), **options: Any
+) -> subprocess.Popen[Any]:
+    """Python, with `command` as its arguments. It finds modules in `home`, the script's own folder.
+
+    XLA sizes its thread pool by the cores that a process may use, so on Linux it is pinned to `cores`.
+    """
+    paths = [home.absolute(), *filter(None, [os.environ.get("PYTHONPATH")]), PACKAGES]
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)  # so that runs can share a GPU
+    env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+    if cores:
+        env |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(len(cores)))
+    pins = bool(cores) and hasattr(os, "sched_setaffinity")
+    if pins:  # a child inherits the cores of the thread that starts it
+        own_cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cores)
+    try:
+        return subprocess.Popen([sys.executable, *map(str, command)], env=env, stdin=subprocess.DEVNULL, **options)
+    finally:
+        if pins:
+            os.sched_setaffinity(0, own_cores)
+
+
+def last_line(text: str) -> str:
+    return next((line.strip() for line in reversed(text.splitlines()) if line.strip()), "it printed nothing")

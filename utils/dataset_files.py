@@ -1,0 +1,158 @@
+"""Reads the dataset formats into flat columns under D4RL's names. `utils.datasets` checks and uses them."""
+
+import math
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+from utils.errors import UserError, require_extra
+
+REQUIRED = ("observations", "actions", "rewards", "terminals")
+KEYS = (*REQUIRED, "timeouts", "episode_terminals", "next_observations")
+FILE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
+
+Columns = dict[str, np.ndarray]
+"""float32, one row per step. A Minari episode's last observation has a row of its own, marked in `padding`."""
+
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # h5py, zipfile, NumPy and Minari meet a bad byte with many kinds of error
+        raise UserError(f"cannot read the dataset {source}: {error or type(error).__name__}") from error
+
+
+def check_room(source: str, needed: int) -> None:
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise UserError(
+            f"the dataset {source} needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free"
+        )
+
+
+def open_minari(source: str, download: bool = False) -> Any:
+    """The Minari dataset with this id, or in this folder. None if `source` is a file of another format."""
+    path = Path(source)
+    folders = [path, path / "data"] + [path.parent] * (path.name == "main_data.hdf5")
+    data = next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
+    if path.is_file() and not data:
+        return None
+    if not data and (path.is_absolute() or path.suffix.lower() in FILE_SUFFIXES):
+        raise UserError(f"there is no dataset at {source}; give a file, a Minari dataset's folder, or a Minari id")
+    require_extra("offline", "minari", "h5py", "PIL")
+    import minari
+
+    with reading(source), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the env's packages, which making the env reports by name
+        try:
+            return minari.MinariDataset(data) if data else minari.load_dataset(source, download)
+        except FileNotFoundError:
+            raise UserError(
+                f"{source} is neither a file nor a Minari dataset on this machine; --download-dataset fetches one"
+            ) from None
+
+
+def read_columns(source: str, observation_space: gym.Space) -> Columns:
+    """`observation_space` is the env's own. It sets the order in which nested observations are flattened."""
+    dataset = open_minari(source)
+    with reading(source):
+        if dataset is not None:
+            return _read_minari(source, dataset, observation_space)
+        with open(source, "rb") as file:
+            is_zip = file.read(4) == b"PK\x03\x04"
+        return _read_npz(source) if is_zip else _read_hdf5(source)
+
+
+def _present(source: str, file: Mapping[str, Any]) -> list[str]:
+    if missing := [key for key in REQUIRED if key not in file]:
+        raise UserError(f"the dataset {source} lacks {', '.join(missing)}; it has {', '.join(list(file)[:12])}")
+    return [key for key in KEYS if key in file]
+
+
+def _read_npz(source: str) -> Columns:
+    with zipfile.ZipFile(source) as archive, np.load(source, allow_pickle=False) as file:
+        keys = _present(source, file)
+        sizes = [archive.getinfo(f"{key}.npy").file_size for key in keys]
+        check_room(source, sum(sizes) + max(sizes) // 2)  # one float64 array and its float32 copy meet in memory
+        with np.errstate(over="ignore"):  # the infinity is then refused by its row
+            return {key: np.ascontiguousarray(file[key], np.float32) for key in keys}
+
+
+def _read_hdf5(source: str) -> Columns:
+    require_extra("offline", "h5py")
+    import h5py
+
+    if not h5py.is_hdf5(source):
+        raise UserError(f"the dataset {source} is neither an HDF5 nor an .npz file")
+    with h5py.File(source, "r") as file:
+        keys = _present(source, file)
+        if "discrete_action" in file and file["discrete_action"][()]:
+            raise UserError(f"the dataset {source} has discrete actions, and this script needs continuous ones")
+        if "episode_terminals" in file and "discrete_action" in file and "version" not in file:
+            raise UserError(
+                f"the dataset {source} has no `version`, and early d3rlpy stored each reward one row late; "
+                "see that row i holds the reward for action i, then add the entry version = '1.0'"
+            )
+        for key in keys:
+            if not isinstance(file[key], h5py.Dataset):
+                raise UserError(f"{key} in the dataset {source} is a group; flatten it into one array")
+        check_room(source, 4 * sum(file[key].size for key in keys))
+        # HDF5 converts numbers as it reads, but not booleans.
+        arrays = {key: file[key] if file[key].dtype == bool else file[key].astype(np.float32) for key in keys}
+        return {key: np.asarray(array[()], np.float32) for key, array in arrays.items()}
+
+
+def _read_minari(source: str, dataset: Any, observation_space: gym.Space) -> Columns:
+    theirs, ours = _layout(dataset.observation_space), _layout(observation_space)
+    if theirs != ours:
+        raise UserError(f"the dataset {source} has observations of size {theirs}, but the env's have {ours}")
+    rows = dataset.total_steps + dataset.total_episodes
+    shapes = {"observations": (spaces.flatdim(observation_space),), "actions": (math.prod(dataset.action_space.shape),)}
+    shapes |= dict.fromkeys(("rewards", "terminals", "timeouts", "padding"), ())  # type: ignore[arg-type]
+    check_room(source, 4 * rows * sum(map(math.prod, shapes.values())))
+    columns = {key: np.zeros((rows, *shape), np.float32) for key, shape in shapes.items()}
+
+    start = 0
+    for episode in dataset.iterate_episodes():
+        obs, steps = _flatten(observation_space, episode.observations), len(episode.rewards)
+        lengths = {"actions": len(episode.actions), "terminations": len(episode.terminations)}
+        for key, length in (lengths | {"observations after the first": len(obs) - 1}).items():
+            if length != steps:
+                raise UserError(f"episode {episode.id} of the dataset {source} has {steps} rewards but {length} {key}")
+        end = start + steps
+        columns["observations"][start : end + 1] = obs
+        columns["actions"][start:end] = np.reshape(episode.actions, (steps, *shapes["actions"]))
+        columns["rewards"][start:end] = np.ravel(episode.rewards)
+        columns["terminals"][start:end] = np.ravel(episode.terminations)
+        columns["timeouts"][end] = columns["padding"][end] = 1
+        start = end + 1
+    return {key: column[:start] for key, column in columns.items()}
+
+
+def _layout(space: gym.Space) -> Any:
+    """The sizes of a space's parts. Dicts compare equal in any order."""
+    if isinstance(space, spaces.Dict):
+        return {key: _layout(part) for key, part in space.items()}
+    return tuple(map(_layout, space)) if isinstance(space, spaces.Tuple) else spaces.flatdim(space)
+
+
+def _flatten(space: gym.Space, values: Any) -> np.ndarray:
+    """Gymnasium's `flatten`, for a whole episode at once."""
+    if isinstance(space, spaces.Dict):
+        return np.hstack([_flatten(part, values[key]) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return np.hstack([_flatten(part, rows) for part, rows in zip(space, values, strict=True)])
+    if isinstance(space, spaces.Box):
+        return np.reshape(values, (len(values), -1))
+    return np.array([spaces.flatten(space, value) for value in values])
