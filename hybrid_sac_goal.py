@@ -140,9 +140,9 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
 
 def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)  # its weights and biases start uniform
-    schemes = {"xavier": nn.init.xavier_uniform_, "orthogonal": nn.init.orthogonal_, "kaiming": nn.init.kaiming_normal_}
+    schemes = {"xavier": "xavier_uniform_", "orthogonal": "orthogonal_", "kaiming": "kaiming_normal_"}
     if args.weights_init != "uniform":
-        schemes[args.weights_init](layer.weight)
+        getattr(nn.init, schemes[args.weights_init])(layer.weight)
     layer.weight.data *= gain
     layer.bias.data *= gain if args.bias_init == "uniform" else 0
     return layer
@@ -176,7 +176,7 @@ class Critics(nn.Module):
     def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
         super().__init__()
         sizes = [obs_size + sum(parameter_sizes), *args.hidden_sizes, len(parameter_sizes)]
-        self.layers = nn.ModuleList()
+        self.layers: Any = nn.ModuleList()
         for inputs, outputs in pairwise(sizes):
             twins = [init_layer(inputs, outputs, args) for _ in range(2)]
             weight = torch.stack([twin.weight.T for twin in twins])
@@ -217,7 +217,7 @@ def init_state(args: Args, env: Episodes) -> State:
     sizes = env.current_obs.size, env.get_wrapper_attr("parameter_sizes")
     actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
     temperatures = Temperatures(args).to(device)
-    groups = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": args.alpha_lr}]
+    groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": args.alpha_lr}]
     return State(
         actor=actor,
         critics=critics,

@@ -211,8 +211,8 @@ def init_state(args: Args, env: Any) -> State:
     )
 
 
-def gaussian(actor: Params, obs: jax.Array, args: Args) -> Any:
-    return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)
+def gaussian(actor: Params, obs: jax.Array, args: Args) -> tuple[jax.Array, jax.Array]:
+    return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)  # type: ignore[return-value]
 
 
 def state_value(critic: Params, obs: jax.Array, args: Args) -> Any:

@@ -300,8 +300,9 @@ def critic_step(state: State, batch: Batch, next_value: jax.Array, args: Args) -
     return state._replace(critics=critics, critic_optimizer=optimizer), metrics
 
 
-def offline_step(state: State, batch: Batch, progress: jax.Array, args: Args) -> tuple[State, dict]:
+def offline_step(state: State, batch_and_progress: tuple, args: Args) -> tuple[State, dict]:
     """V, then the actor, the critics and their targets. `progress` is the share of the offline phase that is done."""
+    batch, progress = batch_and_progress
     batch, (key, dropout_key) = prepare(state, batch, args), jax.random.split(state.key)
     q1, q2 = (predict(target, batch.obs, batch.action, args=args) for target in state.critic_targets)
     q = jnp.minimum(q1, q2) if args.double_q else q1
@@ -323,7 +324,7 @@ def offline_step(state: State, batch: Batch, progress: jax.Array, args: Args) ->
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def offline_update(state: State, batches: Batch, progress: np.ndarray, args: Args) -> tuple[State, dict]:
     """One `offline_step` for each of the stacked batches. Returns the mean losses."""
-    state, metrics = jax.lax.scan(lambda state, row: offline_step(state, *row, args), state, (batches, progress))
+    state, metrics = jax.lax.scan(partial(offline_step, args=args), state, (batches, progress))
     return state, jax.tree.map(jnp.mean, metrics)
 
 

@@ -101,7 +101,7 @@ def check(script: Path, seed: int = 1, steps: int = 0, timeout: int = 600, furth
     known = trainer.known_flags()
     on_policy = "--num-steps" in known and "--learning-starts" not in known
     wanted = SHORT_AND_PLAIN | (ON_POLICY if on_policy else {})
-    wanted |= {"--seed": seed, "--total-timesteps": steps or (12_800 if on_policy else 2500)}
+    wanted |= {"--seed": seed, "--total-timesteps": steps or (12_800 if on_policy else 1800)}
     flags = [word for name, value in wanted.items() if name in known for word in (name, value) if word is not None]
     with ThreadPoolExecutor(len(usable_cores())) as pool:
         seen = pool.map(lambda probe: trainer.observe(probe, [*flags, *further]), PROBES)

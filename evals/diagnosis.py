@@ -1,7 +1,7 @@
 """What a sound script shows on the probes of `envs.probes`, and which fault best explains anything else."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def likely_fault(seen: np.ndarray) -> str:
     """Each fault has its own fixed point on the four value probes. The nearest is the likely one."""
     g, endless = GAMMA, 1 / (1 - GAMMA)
     apparent = min(1 - 1 / max(seen[1], 1.2), 0.999)
-    faults = {
+    faults: dict[str, Any] = {
         "the reward has the wrong sign": -true_values(g),
         "a time limit is treated as terminal; only `terminated` should stop the bootstrap": [1, 1, g / 2, 0],
         "a terminal step bootstraps; multiply by 1 - terminated": [endless, endless, g * endless, g * endless],

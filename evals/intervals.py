@@ -1,4 +1,4 @@
-"""Intervals and aggregates over seeds, after Agarwal et al., "Deep RL at the Edge of the Statistical Precipice" (2021)."""
+"""Intervals and aggregates over seeds (Agarwal et al., "Deep RL at the Edge of the Statistical Precipice", 2021)."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

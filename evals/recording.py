@@ -107,7 +107,7 @@ class Recording:
         actions, rewards, terminations, truncations = map(np.array, zip(*episode["steps"], strict=True))
         truncations[-1] |= not terminations[-1]  # an episode that the evaluation's cap cut off
         return EpisodeBuffer(
-            observations=concatenate(space, seen, create_empty_array(space, len(seen))),
+            observations=concatenate(space, seen, create_empty_array(space, len(seen))),  # type: ignore[arg-type]
             actions=actions,
             rewards=rewards,  # type: ignore[arg-type]
             terminations=terminations,  # type: ignore[arg-type]

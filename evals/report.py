@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def final_table(groups: list[comparison.Group], metric: str) -> Table:
         )
         score = interval(Estimate(mean, mean - margin, mean + margin))
         table.append(
-            [group.env, group.label, len(group.counted), *score, number(np.mean(greedy)) if greedy else "", remark]
+            [group.env, group.label, len(group.counted), *score, number(fmean(greedy)) if greedy else "", remark]
         )
     return table
 

@@ -64,7 +64,7 @@ def read_record(path: Path, metric: str) -> Record:
         # Each version that trained the run counts, so a run that was edited midway is a variant of its own.
         lines = [line for name in config["scripts"] for line in (path / name).read_bytes().splitlines()]
         code = hashlib.sha256(b"\n".join(lines)).hexdigest()[:6]
-        finished, greedy = results is not None, results and results["mean_return"]
+        finished, greedy = results is not None, results["mean_return"] if results else None
     else:
         args, code, greedy = _hyperparameters(path), "", None
         reached = read_curve(path, "charts/SPS").steps.max(initial=0)

@@ -4,15 +4,38 @@ import importlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest.mock import patch
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).parent.parent
 TD3, SAC, PPO = "td3_continuous_action_jax", "hybrid_sac_goal", "ppo_brittle_star_jax"
+O2O = "td3_offline2online_jax"
+
+
+def record_random_pendulum(path):
+    env, rows = gym.make("Pendulum-v1"), []
+    env.action_space.seed(0)
+    for episode in range(3):
+        obs, _ = env.reset(seed=episode)
+        for _ in range(200):
+            action = env.action_space.sample()
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            rows.append((obs, action, np.float32(reward), terminated, truncated))
+            obs = next_obs
+    keys = "observations", "actions", "rewards", "terminals", "timeouts"
+    np.savez(path, **dict(zip(keys, zip(*rows, strict=True), strict=True)))
+    return path
+
+
+SCRATCH = tempfile.TemporaryDirectory(prefix="onefile-rl-data-")
+PENDULUM_DATA = record_random_pendulum(Path(SCRATCH.name, "pendulum.npz"))
 
 # A run of a second or two for each script.
 SHORT = {
@@ -20,6 +43,8 @@ SHORT = {
     SAC: "--total-timesteps 300 --learning-starts 100 --batch-size 16 --hidden-sizes 16 --eval-episodes 2",
     PPO: "--total-timesteps 320 --num-envs 2 --num-steps 32 --segments-per-arm 1 --hidden-sizes 16 --eval-episodes 2 "
     "--env-kwargs max_episode_steps=25",
+    O2O: f"--dataset {PENDULUM_DATA} --env-id Pendulum-v1 --offline-steps 150 --total-timesteps 300 --critic-warmup 50 "
+    "--batch-size 16 --hidden-dims 16 --eval-episodes 2",
 }
 
 

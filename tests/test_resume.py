@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import PPO, SAC, SHORT, TD3, call, edited_copy, outcome, refusal, results, run, start, wait_until
+from driving import O2O, PPO, SAC, SHORT, TD3, call, edited_copy, outcome, refusal, results, run, start, wait_until
 
 from utils.events import read_curve
 
@@ -57,6 +57,7 @@ LONGER = {
     TD3: "--total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
     SAC: "--total-timesteps 2500 --buffer-size 500",
     PPO: "--total-timesteps 6400",
+    O2O: "--total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
 }
 
 

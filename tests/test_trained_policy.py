@@ -8,10 +8,11 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from driving import PPO, SAC, SHORT, TD3, call, last_json, model_path, refusal, results, run, scalars
+from driving import O2O, PPO, SAC, SHORT, TD3, call, last_json, model_path, refusal, results, run, scalars
 from flax import serialization
 
 PLAIN_ENVS = {
+    O2O: lambda: gym.make("Pendulum-v1"),
     TD3: lambda: gym.make("Pendulum-v1"),
     SAC: lambda: gym.make("envs:Goal-v0"),
     PPO: lambda: gym.make("envs:BrittleStarDirected-v0", segments_per_arm=1, max_episode_steps=25),
@@ -88,7 +89,7 @@ def test_typed_env_kwargs_override_the_saved_ones(capsys):
     assert min(returns) > -17 * 10  # so the saved limit of ten steps still holds
 
 
-@pytest.mark.parametrize("script", SHORT)
+@pytest.mark.parametrize("script", [TD3, SAC, PPO])
 def test_init_from_starts_with_the_saved_weights(script):
     call(script, SHORT[script], "--run-dir parent")
     frozen = {TD3: "--learning-starts 1000", SAC: "--learning-starts 1000", PPO: "--learning-rate 1e-30"}[script]
@@ -115,7 +116,9 @@ def assert_plays(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "flags"), [(TD3, "--env-id Hopper-v5"), (SAC, "--env-id Platform-v0"), (PPO, "")])
+@pytest.mark.parametrize(
+    ("script", "flags"), [(TD3, "--env-id Hopper-v5"), (SAC, "--env-id Platform-v0"), (PPO, ""), (O2O, "")]
+)
 def test_videos_without_a_display(script, flags):
     run(script, SHORT[script], flags, "--capture-video --eval-frequency 200 --run-dir run")
     run(script, "--evaluate run --capture-video")

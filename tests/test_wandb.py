@@ -100,7 +100,10 @@ def test_training_goes_on_when_wandb_dies():
 def test_every_sweep_runs_its_script(path):
     sweep = yaml.safe_load(path.read_text())
     script = Path(sweep["program"]).stem
-    shorter = [word for word in SHORT[script].replace("--env-id Pendulum-v1", "").split()]
+    shorter = SHORT[script].replace("--env-id Pendulum-v1", "")
+    if "init_from" in sweep["parameters"]:
+        run(script, SHORT[script], "--run-dir", sweep["parameters"]["init_from"]["value"])
+        shorter = ""
     for end, bound in ((0, "min"), (-1, "max")):
         choices = {
             name: rule.get("values", [rule.get("value", rule.get(bound))]) for name, rule in sweep["parameters"].items()

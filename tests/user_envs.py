@@ -157,7 +157,7 @@ class Tripwire(gym.Wrapper):
 
 gym.register("Drift-v0", Drift)
 gym.register("lab/Drift-v0", Drift)
-gym.register("Counter-v0", Counter)
+gym.register("Counter-v0", "user_envs:Counter")
 gym.register("SavesItself-v0", SavesItself, max_episode_steps=5)
 gym.register("Spaces-v0", Spaces, max_episode_steps=4)
 gym.register("Tank-v0", Tank, max_episode_steps=20)

@@ -37,7 +37,8 @@ def with_dataset_settings(args: Any) -> Any:
     args = dataclasses.replace(args, dataset=str(source.absolute())) if source.exists() else args
     minari = open_minari(args.dataset, args.download_dataset)
     metadata = {} if minari is None else minari.storage.metadata
-    env_id, env_kwargs, scores = args.env_id, args.env_kwargs, ()
+    env_id, env_kwargs = args.env_id, args.env_kwargs
+    scores: tuple[float, ...] = ()
 
     spec = None if minari is None else minari._eval_env_spec or minari.env_spec
     if spec and _name(env_id or spec.id) == _name(spec.id):
@@ -48,9 +49,7 @@ def with_dataset_settings(args: Any) -> Any:
             unset = given.keys() - parse_pairs(env_kwargs).keys()
             env_kwargs = *(f"{key}={given[key]!r}" for key in sorted(unset) if given[key] is not None), *env_kwargs
         if spec.additional_wrappers:
-            warn(
-                f"the dataset's env had the wrappers {[layer.name for layer in spec.additional_wrappers]}; ours has none"
-            )
+            warn(f"the dataset's env had wrappers that this run lacks: {[w.name for w in spec.additional_wrappers]}")
         scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
     if not env_id:
         raise UserError(f"the dataset {args.dataset} names no env; give --env-id")
@@ -83,7 +82,7 @@ class Dataset:
         else:
             ends = np.logical_or.reduce(list(flags.values()))
             if len(flags) == 1:
-                ends = _with_time_limits(ends, env.given.spec and env.given.spec.max_episode_steps)
+                ends = _with_time_limits(ends, env.given.spec.max_episode_steps if env.given.spec else None)
             # A row needs its successor, unless termination hides it. The row after an end is another episode's.
             usable = np.append(~ends[:-1], False) | self.terminated | (self.next_obs is not None)
         self.rows = np.flatnonzero(usable)
@@ -94,7 +93,7 @@ class Dataset:
         # An unfinished last episode has no return, unless it is the only one.
         totals = np.cumsum(self.reward, dtype=np.float64)
         self.returns = np.diff(totals[ends] if ends.any() else totals[-1:], prepend=0).astype(np.float32)
-        digest = hashlib.sha256(self.returns)
+        digest = hashlib.sha256(self.returns.tobytes())
         for batch in self._blocks():
             for column in batch[:5]:
                 digest.update(column)
@@ -181,7 +180,7 @@ class Dataset:
             if (np.abs(unit) > FURTHEST_ACTION).any():
                 row, entry = np.argwhere(np.abs(unit) > FURTHEST_ACTION)[0]
                 raise UserError(
-                    f"actions in the dataset {self.source} holds {block[row, entry]:g} in {_place(start + row, padding)}"
+                    f"the dataset {self.source} has the action {block[row, entry]:g} in {_place(start + row, padding)}"
                     f", far outside the env's bounds, {low[entry]:g} to {high[entry]:g}; check --env-id and the units"
                 )
             block[:] = np.clip(unit, -1 + 1e-5, 1 - 1e-5)  # tanh never reaches 1

@@ -63,6 +63,9 @@ class Episodes(gym.Wrapper):
             info = {**info, **self.totals()}
         return self.current_obs, reward, bool(terminated), bool(truncated), info
 
+    def __exit__(self, *_: object) -> None:  # type: ignore[override]
+        self.close()  # as in Gymnasium, whose annotation says that an error might be swallowed
+
     def totals(self) -> dict[str, Any]:
         totals: dict[str, Any] = {"episode": {"r": self.episode_return, "l": self.episode_length}}
         if self.reference_scores:

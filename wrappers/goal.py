@@ -35,8 +35,8 @@ class ScaledState(gym.ObservationWrapper):
         super().__init__(env)
         self.low, self.high = env.get_wrapper_attr("nominal_low"), env.get_wrapper_attr("nominal_high")
         assert isinstance(env.observation_space, spaces.Box)
-        true_bounds = env.observation_space.low, env.observation_space.high
-        self.observation_space = spaces.Box(*map(self.observation, true_bounds), dtype=np.float64)  # type: ignore[misc]
+        low, high = self.observation(env.observation_space.low), self.observation(env.observation_space.high)
+        self.observation_space = spaces.Box(low, high, dtype=np.float64)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return 2 * (observation - self.low) / (self.high - self.low) - 1

@@ -32,7 +32,7 @@ def make_env(
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations. `wrap` gives it its flat actions."""
     GlobalGenerators.seed(seed)
-    given = make_given(env_id, env_kwargs, **{"render_mode": render_mode} if render_mode else {})
+    given = make_given(env_id, env_kwargs, gym.make, **{"render_mode": render_mode} if render_mode else {})
     given.action_space.seed(seed)
     env = Episodes(FlatObservation(wrap(given)), reference_scores)
     env.given = given

@@ -40,7 +40,7 @@ class NativePhysics:
             shift.result()
         # MuJoCo meets a NaN by counting a warning and jumping to its default pose.
         warnings = np.array([data.warning.number for data in self.simulations])
-        return self._sensors(), warnings[:, UNSTABLE].any(-1)
+        return self._sensors(), warnings[:, UNSTABLE].sum(-1) > 0
 
     def state(self) -> np.ndarray:
         """Positions, velocities and the solver's warm start, without which a restored run would drift."""

@@ -1,0 +1,131 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_until, words
+
+from utils.events import read_curve
+
+LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 6000")
+
+# The least that rl-launch asks of a script. It notes how it was started, and fails for seed 13.
+TINY = """
+import json, os, pathlib, sys
+run_dir = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
+if "13" in sys.argv:
+    sys.exit("an unlucky seed")
+run_dir.mkdir()
+(run_dir / "results.json").write_text(json.dumps([sys.argv[1:], sorted(os.sched_getaffinity(0))]))
+pathlib.Path("tiny.py").write_text("an edit that reaches no queued job")
+"""
+
+
+def launch(*flags):
+    Path("tiny.py").write_text(TINY)
+    call(LAUNCH, "tiny.py --out out", *flags)
+
+
+def started():
+    return {path.parent: json.loads(path.read_text()) for path in sorted(Path("out").rglob("results.json"))}
+
+
+def start_launcher(*flags):
+    command = [sys.executable, "-m", LAUNCH, ROOT / f"{TD3}.py", *words("--env-ids Pendulum-v1 --out out", *flags)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0)
+
+
+def training(count):
+    return lambda: sum(len(read_curve(run, "charts/SPS").steps) > 1 for run in Path("out").glob("td3*/*[0-9]")) >= count
+
+
+def test_the_grid_is_crossed_and_flags_arrive_as_they_are():
+    awkward = "a b; $(touch pwned) 'c'"
+    launch("--env-ids a/B-v0 a:B-v0 --seeds 1 2 2 --grid tau=0.1,0.2 --grid sizes=[4,4],8 -- --note", [awkward])
+    runs = started()
+    assert len(runs) == 16 and len({path.parent for path in runs}) == 4 and not Path("pwned").exists()
+    flags = [dict(zip(argv[::2], argv[1::2], strict=False)) for argv, _ in runs.values()]
+    assert {run["--note"] for run in flags} == {awkward} and {run["--sizes"] for run in flags} == {"[4,4]", "8"}
+    shares = {tuple(cores) for _, cores in runs.values()}
+    assert {core for share in shares for core in share} == os.sched_getaffinity(0)
+    assert sum(map(len, shares)) == len(os.sched_getaffinity(0))  # no two runs at once share a core
+
+
+def test_again_it_skips_what_is_finished_and_any_change_is_a_new_variant(capsys):
+    launch("-- --tau 0.1 --batch-size 8")
+    launch("--seeds 1 2 -- --batch_size=8 --tau 0.1")
+    launch("--seeds 1 2 --grid tau=0.1 -- --batch-size 8")
+    assert "2 runs, of which 1 are finished" in capsys.readouterr().out and len(started()) == 2
+    launch("-- --tau 0.2 --batch-size 8")
+    Path("tiny.py").write_text(TINY + "# changed")
+    call(LAUNCH, "tiny.py --out out -- --tau 0.2 --batch-size 8")
+    assert len({path.parent for path in started()}) == 3
+
+
+@pytest.mark.parametrize("where", ["", pytest.param("--slurm --executor local", marks=pytest.mark.slow)])
+def test_one_failed_run_does_not_stop_the_rest(where, capsys):
+    with pytest.raises(SystemExit, match="1 of 3 runs failed"):
+        launch("--seeds 13 1 2", where)
+    assert "seed13.log: an unlucky seed" in capsys.readouterr().out and len(started()) == 2
+
+
+def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
+    launch("--seeds 1 2 --dry-run -- --note", ["a b"])
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    assert [command[2:6] for command in commands] == [["--note", "a b", "--seed", seed] for seed in "12"]
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("absent.py --out out", "cannot read the script"),
+        ("mine.py", "--out"),
+        ("mine.py --out out --tau 0.1", "go after --"),
+        ("mine.py --out out -- --seed 3", "use --seeds"),
+        ("mine.py --out out --grid tau", "FLAG=VALUE"),
+        ("mine.py --out out --grid tau=1,0 -- --tau 1", "given twice"),
+        ("mine.py --out out --gpus 1", "needs --slurm"),
+        ("mine.py --out /dev/null/out", "cannot write"),
+    ],
+)
+def test_refusals(flags, said):
+    edited_copy(TD3, "mine.py")
+    assert said in refusal(LAUNCH, flags) and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_no_process_and_the_same_command_continues_exactly():
+    launcher = start_launcher("--seeds 1 2 --jobs 2 --", *LONG)
+    wait_until(training(2), launcher)
+    scripts = psutil.Process(launcher.pid).children(recursive=True)
+    os.killpg(launcher.pid, signal.SIGINT)
+    launcher.communicate()
+    assert launcher.returncode == 130 and len(scripts) == 2 and not any(script.is_running() for script in scripts)
+    assert len(list(Path("out").rglob("checkpoint.npz"))) == 2 and not started()
+
+    assert start_launcher("--seeds 1 2 --", *LONG).wait() == 0
+    call(TD3, *LONG, "--env-id Pendulum-v1 --seed 2 --run-dir unbroken")
+    assert outcome(next(Path("out").glob("*/*seed2"))) == outcome("unbroken")
+
+
+@pytest.mark.slow
+def test_a_preempted_job_saves_requeues_and_continues_exactly():
+    launcher = start_launcher("--slurm --executor local --", *LONG)
+    wait_until(training(1), launcher)
+    _controller, task, script = psutil.Process(launcher.pid).children(recursive=True)
+    for process in (script, task):  # as Slurm does: SIGTERM to every process, and then its warning
+        process.terminate()
+    script.wait(60)
+    task.send_signal(signal.SIGUSR2)
+    assert launcher.wait() == 0
+
+    (run_dir,) = Path("out").glob("*/*seed1")
+    assert "resuming" in Path(f"{run_dir}.log").read_text()
+    call(TD3, *LONG, "--env-id Pendulum-v1 --run-dir unbroken")
+    assert outcome(run_dir) == outcome("unbroken")
