@@ -54,7 +54,7 @@ class Args:
     """env steps to train for"""
     learning_starts: Count = 1000
     """env steps of warm-up, with uniform actions and no updates"""
-    buffer_size: PositiveInt = 20_000
+    buffer_size: PositiveInt = 100_000
     """transitions that the replay buffer keeps"""
     batch_size: PositiveInt = 128
     """transitions per gradient step"""
@@ -72,17 +72,17 @@ class Args:
     """Adam's step size for the actor"""
     q_lr: Positive = 1e-3
     """Adam's step size for the critics"""
-    alpha_lr: Positive = 1e-3
+    alpha_lr: Positive = 1e-4
     """Adam's step size for the temperatures' logarithms"""
     alpha: Positive = 0.2
     """both temperatures; under --autotune, only their starting value"""
     autotune: bool = True
     """tune the temperatures towards --ent-c and --ent-d"""
-    ent_c: Finite = -0.99
+    ent_c: Finite = -3.0
     """target entropy of the chosen action's parameters, scaled to [-1, 1], in nats"""
-    ent_d: Finite = 0.1498
+    ent_d: Finite = 0.3
     """target entropy of the choice, in nats"""
-    hidden_sizes: tuple[PositiveInt, ...] = (256,)
+    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
     """widths of the ReLU layers, in the actor and in each critic"""
     log_std_min: Finite = -5.0
     """lowest log standard deviation of a parameter, before tanh"""

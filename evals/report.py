@@ -7,7 +7,6 @@ Runs are grouped by env, and by whatever differs in their script or flags. Clean
 
 import csv
 import math
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from evals.runs import collect
+from evals.runs import collect, printable
 from utils import folder
 from utils.commands import Parser
 from utils.errors import UserError, importing_extra, plain_errors, warn
@@ -51,10 +50,6 @@ def final_table(groups: list[comparison.Group], metric: str) -> Table:
             [group.env, group.label, len(group.counted), *score, number(fmean(greedy)) if greedy else "", remark]
         )
     return table
-
-
-def printable(text: object) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
 
 
 def as_markdown(table: Table) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import html
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,7 +92,11 @@ def label(records: list[Record]) -> None:
         script = f"{run.name}@{run.code or 'unknown'}" if len(codes[run.name]) > 1 else run.name
         settings = [f"{name}={run.flags[name]}" for name in differing if name in run.flags]
         named = len(codes) > 1 or script != run.name or not settings
-        run.label = ", ".join([script] * named + settings)
+        run.label = printable(", ".join([script] * named + settings))
+
+
+def printable(text: object) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
 
 
 def _text(value: Any) -> str:
