@@ -17,11 +17,11 @@ parameters:
     max: 3.0e-3
   ent_c:
     distribution: uniform
-    min: -3.0
-    max: -0.5
+    min: -4.0
+    max: -1.0
   gamma:
     values: [0.95, 0.99]
   hidden_sizes:
-    values: [[256], [64, 64]]
+    values: [[256], [128, 128]]
   weights_init:
     values: [kaiming, orthogonal]
