@@ -72,6 +72,8 @@ class Args:
     """Adam's step size for the actor"""
     q_lr: Positive = 1e-3
     """Adam's step size for the critics"""
+    anneal_lr: bool = True
+    """lower those two step sizes linearly to 0 over the run"""
     alpha_lr: Positive = 1e-4
     """Adam's step size for the temperatures' logarithms"""
     alpha: Positive = 0.2
@@ -80,7 +82,7 @@ class Args:
     """tune the temperatures towards --ent-c and --ent-d"""
     ent_c: Finite = -3.0
     """target entropy of the chosen action's parameters, scaled to [-1, 1], in nats"""
-    ent_d: Finite = 0.3
+    ent_d: Finite = 0.12
     """target entropy of the choice, in nats"""
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
     """widths of the ReLU layers, in the actor and in each critic"""
@@ -269,6 +271,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 def update(state: State, batch: Batch, step: int, reward_scale: float, args: Args) -> dict[str, Tensor]:
     """Critics, then actor and temperatures, then targets. Returns tensors for `describe`."""
+    remaining = 1 - args.anneal_lr * (step - 1) / args.total_timesteps
+    state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
+    state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
+
     u = batch.action[:, 1:]
     q_losses = compiled(critic_losses, args.compile)(state, batch, torch.randn_like(u), args.gamma, reward_scale)
     descend(state.critic_optimizer, q_losses.mean())

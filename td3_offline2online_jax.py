@@ -375,16 +375,15 @@ def train(args: Args) -> dict[str, Any]:
     args = with_dataset_settings(args)
     env = build_env(args)
     dataset = Dataset(args.dataset, env)
-    print(dataset)
     buffer = ReplayBuffer(args.buffer_size, env.observation_space, env.action_space)
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
-    state = init_state(args, env)._replace(
-        obs_moments=dataset.obs_moments() if args.normalize_obs else None,
-        reward_scale=jnp.float32(args.reward_scale or 1000 / (np.ptp(dataset.returns) or 1000)),
-    )
+    spread = max(np.ptp(dataset.returns), abs(dataset.returns.mean()) / 4)  # an expert's returns are nearly equal
+    state = init_state(args, env)._replace(reward_scale=jnp.float32(args.reward_scale or 1000 / (spread or 1000)))
+    state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, offline_result(args.init_from), args)
+    print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
 
     evaluator = Evaluator(args, build_env, greedy)
     with env, Run(args, __file__, partial(save_model, args=args), evaluator, offline_steps=args.offline_steps) as run:

@@ -44,7 +44,9 @@ def main(env_id: str = "Hopper-v4") -> None:
         size = Path(run_dir, "checkpoint.npz").stat().st_size
         steps, _, times = read_curve(Path(run_dir), "charts/SPS")
     between_saves = args.checkpoint_frequency * (times[-1] - times[1]) / (steps[-1] - steps[1])
-    print(f"{env_id}: {size / 1e6:.0f} MB in {seen['seconds']:.2f} s, {seen['seconds'] / between_saves:.2%} of the time")
+    print(
+        f"{env_id}: {size / 1e6:.0f} MB in {seen['seconds']:.2f} s, {seen['seconds'] / between_saves:.2%} of the time"
+    )
     print(f"peak memory: {seen['memory']:.0f} MB before saving, {peak_megabytes():.0f} MB after")
 
 

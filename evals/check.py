@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from envs.machine import usable_cores
 from evals.diagnosis import GAMMA, PROBES, WARM_UP, Observed, Row, diagnose
-from utils.commands import Parser, last_line, positive, start_script, usable_cores
+from utils.commands import Parser, last_line, positive, start_script
 from utils.errors import UserError, one_line
 from utils.events import read_curve
 

@@ -34,19 +34,22 @@ def group_runs(records: list[Record]) -> list[Group]:
 def final_score(run: Record, metric: str) -> float:
     """The last evaluation, or for any other tag the mean over the last tenth of the steps."""
     steps, values, _ = run.curve
+    if metric == "eval/episodic_return":  # its steps are the episodes of the last evaluation
+        return float(values.mean())
     return float(values[-1] if metric.startswith("eval/") else values[steps >= 0.9 * steps[-1]].mean())
 
 
-def mean_curve(runs: list[Record], by_time: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def mean_curve(runs: list[Record], metric: str, by_time: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x, the mean over the runs, and its margin, over the span that all of them cover."""
-    smoothed = [_binned(run.curve.times if by_time else run.curve.steps, run.curve.values) for run in runs]
+    smoothed = [(run.curve.times if by_time else run.curve.steps, run.curve.values) for run in runs]
+    if not metric.startswith("eval/"):  # averaging the evaluations would hide a dip
+        smoothed = [_binned(x, y) for x, y in smoothed]
     start, end = max(x[0] for x, _ in smoothed), min(x[-1] for x, _ in smoothed)
     grid = np.unique(np.clip(smoothed[0][0], min(start, end), end))
     return grid, *mean_and_margin(np.array([np.interp(grid, x, y) for x, y in smoothed]))
 
 
 def _binned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A short series, such as the evaluations, stays as it is."""
     if len(x) <= 2 * POINTS:
         return x, y
     bins = np.minimum(POINTS * x // max(x[-1], 1e-9), POINTS - 1).astype(int)

@@ -39,12 +39,12 @@ def draw_curves(groups: list[Group], metric: str, by_time: bool, stem: Path) -> 
         for group in members:
             index = labels.index(group.label)
             colour, finished = f"C{index % 10}", group.counted[0].finished
-            x, mean, margin = mean_curve(group.counted, by_time)
+            x, mean, margin = mean_curve(group.counted, metric, by_time)
             style = ["-", "-.", (0, (6, 1))][index // 10 % 3] if finished else "--"
             lines += axes.plot(x / unit, mean, color=colour, linestyle=style, marker="o" if len(x) < 3 else "")
             axes.fill_between(x / unit, mean - margin, mean + margin, color=colour, alpha=0.18, linewidth=0)
             for run in group.unfinished if finished else []:
-                x, values, _ = mean_curve([run], by_time)
+                x, values, _ = mean_curve([run], metric, by_time)
                 axes.plot(x / unit, values, color=colour, linestyle="--", linewidth=0.7)
             seeds = f"{len(group.counted)} seed" + "s" * (len(group.counted) > 1)
             remarks = [seeds] + ["no band"] * bool(np.isnan(margin).all())

@@ -51,7 +51,9 @@ class Evaluator:
             if self._recording:
                 policy = self._recording.tap(env, policy)
             for episode in range(self.args.eval_episodes):
-                seed = int(np.random.SeedSequence(self.args.seed, spawn_key=(episode,)).generate_state(1)[0] >> 1)
+                # A dataset must not hold the starts on which a policy learnt from it is then evaluated.
+                key = (episode, 1) if self._recording else (episode,)
+                seed = int(np.random.SeedSequence(self.args.seed, spawn_key=key).generate_state(1)[0] >> 1)
                 try:
                     yield self._episode(env, policy, seed, Camera(env, video) if self._films and episode == 0 else None)
                 except NotFiniteError as error:

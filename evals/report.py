@@ -80,21 +80,23 @@ def write_numbers(out: Path, groups: list[comparison.Group], metric: str, by_tim
         for run in {run.path: run for run in group.counted + group.unfinished}.values():
             scores = int(run.curve.steps[-1]), comparison.final_score(run, metric), run.greedy
             runs.append([group.env, group.label, run.seed, run.finished, *scores, str(run.path)])
-        for x, mean, margin in zip(*comparison.mean_curve(group.counted, by_time), strict=True):
+        for x, mean, margin in zip(*comparison.mean_curve(group.counted, metric, by_time), strict=True):
             curves.append([group.env, group.label, x, mean, mean - margin, mean + margin])
     write_csv(out / "scores.csv", runs)
     write_csv(out / "curves.csv", curves)
 
 
-def report(roots: Sequence[Path], out: Path, metric: str, by_time: bool) -> None:
-    records, notes = collect(roots, metric)
+def report(roots: Sequence[Path], out: Path, metric: str, by_time: bool, ignored: Sequence[str] = ()) -> None:
+    records, notes = collect(roots, metric, {name.lstrip("-").replace("-", "_") for name in ignored})
     for note in notes:
         warn(printable(note))
     if not records:
         raise UserError(f"no run under {', '.join(map(str, roots))} has logged {metric}")
     groups = comparison.group_runs(records)
     scores = comparison.normalized_scores(groups, metric)
-    envs, means = comparison.interquartile_means(scores) if len(scores) > 1 else ([], {})
+    envs, means = comparison.interquartile_means(scores) if len(groups) > 1 else ([], {})
+    if len(scores) > 1 and not means:
+        warn("no env has runs of every variant, so there is no interquartile mean; --ignore FLAG merges variants")
     pairs = comparison.improvements(scores)
 
     final = "the last value" if metric.startswith("eval/") else "the mean over the last tenth of the steps"
@@ -121,7 +123,7 @@ def report(roots: Sequence[Path], out: Path, metric: str, by_time: bool) -> None
         figures.draw_curves(groups, metric, by_time, out / "curves")
         page = ["# Report", "![Learning curves](curves.png)"]
         page += [part for caption, table in sections.items() for part in (markdown_text(caption), as_markdown(table))]
-        if pairs:
+        if means or pairs:
             figures.draw_aggregates(means, pairs, out / "aggregate")
             aggregates = [["interquartile mean", label, "", *estimate] for label, estimate in means.items()]
             aggregates += [["probability of improvement", *pair, *estimate] for pair, estimate in pairs.items()]
@@ -144,8 +146,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the report goes")
     parser.add_argument("--metric", default="charts/episodic_return", metavar="TAG", help="any logged scalar")
     parser.add_argument("--x", choices=["steps", "time"], default="steps", help="time leaves out a run's pauses")
+    parser.add_argument("--ignore", nargs="+", default=[], metavar="FLAG", help="no difference, such as init_from")
     options = parser.parse_args()
-    report(options.roots, options.out, options.metric, options.x == "time")
+    report(options.roots, options.out, options.metric, options.x == "time", options.ignore)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Record:
     label: str = ""
 
 
-def collect(roots: Sequence[Path], metric: str) -> tuple[list[Record], list[str]]:
+def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list[Record], list[str]]:
     """The labelled runs under `roots`, and a note on each one that is left out."""
     for root in roots:
         if not root.is_dir():
@@ -47,6 +47,7 @@ def collect(roots: Sequence[Path], metric: str) -> tuple[list[Record], list[str]
         except Exception as error:  # JSON, protobuf and the system meet a damaged file with many kinds of error
             notes.append(f"skipped {path}: {one_line(error) if isinstance(error, UserError) else repr(error)}")
             continue
+        record.flags = {name: value for name, value in record.flags.items() if name not in ignored}
         # A seed is one sample, however many folders hold it.
         key = record.env, record.seed, record.name, record.code, *sorted(record.flags.items())
         if twin := distinct.get(key):

@@ -62,6 +62,7 @@ def as_minari(columns, ends, lengths):
 FORMATS = {
     "d4rl": lambda columns, ends, _: save_hdf5("a", **columns, timeouts=ends & ~columns["terminals"]),
     "both flags set": lambda columns, ends, _: save_npz("a", **columns, timeouts=ends),
+    "truncations": lambda columns, ends, _: save_npz("a", **columns, truncations=ends),
     "no timeouts": lambda columns, *_: save_hdf5("a", **columns),
     "d3rlpy": lambda columns, ends, _: save_hdf5(
         "a", **columns, episode_terminals=ends * 1.0, discrete_action=False, version="1.0"
@@ -111,6 +112,14 @@ def test_actions_are_rescaled_by_the_envs_bounds():
     np.testing.assert_allclose(actions, [[-1 + 1e-5, 1 - 1e-5], [0.5, -0.5]], atol=1e-6)
 
 
+def test_a_feature_that_never_varies_keeps_its_unit():
+    obs = np.column_stack([np.zeros(9), np.full(9, 0.1), np.arange(9) * 1e-4])
+    save_npz("a", observations=obs, actions=np.zeros(9), rewards=np.zeros(9), terminals=np.ones(9))
+    np.testing.assert_allclose(
+        Dataset("a", make_env("Pendulum-v1", 0)).obs_moments().variance, [1, 1, obs[:, 2].var()], 1e-4
+    )
+
+
 def with_value(column, row, value):
     column = column.astype(float)
     column[row] = value
@@ -156,20 +165,21 @@ def test_what_is_no_dataset_is_refused():
 
 
 def test_a_million_transitions_load_in_under_twice_their_size():
-    rows, env = 10**6, make_env("Hopper-v5", 0)
-    columns = dict(observations=np.ones((rows, 11), "f"), actions=np.ones((rows, 3), "f"), rewards=np.ones(rows, "f"))
+    rows, env = 10**6, make_env("Pendulum-v1", 0)
+    columns = dict(observations=np.ones((rows, 3), "f"), actions=np.ones((rows, 1), "f"), rewards=np.ones(rows, "f"))
     save_hdf5("a", **columns, terminals=np.zeros(rows, bool))
     tracemalloc.start()
     dataset = Dataset("a", env)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(dataset.returns) == 1000 and peak < 2 * Path("a").stat().st_size
+    assert len(dataset.returns) == 5000 and peak < 2 * Path("a").stat().st_size
 
 
 @pytest.mark.parametrize(
     ("script", "flags", "steps", "terminates"),
     [
         (TD3, "--env-kwargs g=5 max_episode_steps=9", 9, False),
+        (TD3, "--env-id Hopper-v5 --env-kwargs healthy_z_range=[0.5,Infinity] max_episode_steps=3", 3, False),
         (TD3, "--env-id ProbeBounds-v0", 1, True),
         (TD3, "--env-id user_envs:Drift-v0 --env-kwargs untidy=same_array length=-1", 30, False),
         (TD3, "--env-id user_envs:Spaces-v0 --env-kwargs obs=nested", 4, False),
@@ -195,7 +205,7 @@ def test_a_recording_holds_the_episodes_played_and_names_its_env(script, flags, 
     assert len(dataset) == 2 * steps
     # Replayed in the env that the dataset names, its first transition comes about again.
     first = dataset.take(np.array(0))
-    obs, _ = env.reset(seed=int(np.random.SeedSequence(1, spawn_key=(0,)).generate_state(1)[0] >> 1))
+    obs, _ = env.reset(seed=int(np.random.SeedSequence(1, spawn_key=(0, 1)).generate_state(1)[0] >> 1))
     next_obs, reward, *_ = env.step(first.action)
     np.testing.assert_allclose([*obs, *next_obs, reward], [*first.obs, *first.next_obs, first.reward], atol=0.01)
 

@@ -12,9 +12,9 @@ from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_
 
 from utils.events import read_curve
 
-LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 6000")
+LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 3000")
 
-# The least that rl-launch asks of a script. It notes how it was started, and fails for seed 13.
+# The least that rl-launch asks of a script. It notes how it was started, and fails for seeds 13 and 14.
 TINY = """
 import json, os, pathlib, sys
 run_dir = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
@@ -23,6 +23,7 @@ if "13" in sys.argv:
 run_dir.mkdir()
 (run_dir / "results.json").write_text(json.dumps([sys.argv[1:], sorted(os.sched_getaffinity(0))]))
 pathlib.Path("tiny.py").write_text("an edit that reaches no queued job")
+sys.exit("14" in sys.argv and "a failed upload")
 """
 
 
@@ -56,6 +57,12 @@ def test_the_grid_is_crossed_and_flags_arrive_as_they_are():
     assert sum(map(len, shares)) == len(os.sched_getaffinity(0))  # no two runs at once share a core
 
 
+def test_a_lone_run_gets_one_core_too_and_its_flags_in_their_order():
+    launch("--grid discount=0.9 -- --gamma 0.5 --symmetric --no-symmetric")
+    ((argv, cores),) = started().values()
+    assert " ".join(argv).startswith("--gamma 0.5 --symmetric --no-symmetric --discount 0.9") and len(cores) == 1
+
+
 def test_again_it_skips_what_is_finished_and_any_change_is_a_new_variant(capsys):
     launch("-- --tau 0.1 --batch-size 8")
     launch("--seeds 1 2 -- --batch_size=8 --tau 0.1")
@@ -69,8 +76,8 @@ def test_again_it_skips_what_is_finished_and_any_change_is_a_new_variant(capsys)
 
 @pytest.mark.parametrize("where", ["", pytest.param("--slurm --executor local", marks=pytest.mark.slow)])
 def test_one_failed_run_does_not_stop_the_rest(where, capsys):
-    with pytest.raises(SystemExit, match="1 of 3 runs failed"):
-        launch("--seeds 13 1 2", where)
+    with pytest.raises(SystemExit, match="2 of 3 runs failed"):
+        launch("--seeds 13 1 14", where)
     assert "seed13.log: an unlucky seed" in capsys.readouterr().out and len(started()) == 2
 
 
@@ -90,6 +97,7 @@ def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
         ("mine.py --out out -- --seed 3", "use --seeds"),
         ("mine.py --out out --grid tau", "FLAG=VALUE"),
         ("mine.py --out out --grid tau=1,0 -- --tau 1", "given twice"),
+        ("mine.py --out out --grid cuda=1,0 -- --no-cuda", "given twice"),
         ("mine.py --out out --gpus 1", "needs --slurm"),
         ("mine.py --out /dev/null/out", "cannot write"),
     ],
@@ -110,8 +118,8 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_continues_exactly():
     assert len(list(Path("out").rglob("checkpoint.npz"))) == 2 and not started()
 
     assert start_launcher("--seeds 1 2 --", *LONG).wait() == 0
-    call(TD3, *LONG, "--env-id Pendulum-v1 --seed 2 --run-dir unbroken")
-    assert outcome(next(Path("out").glob("*/*seed2"))) == outcome("unbroken")
+    assert start_launcher("--seeds 2 --out unbroken --", *LONG).wait() == 0
+    assert outcome(next(Path("out").glob("*/*seed2"))) == outcome(next(Path("unbroken").glob("*/*seed2")))
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ def fake_run(path, score, seed=1, env="A-v0", finished=True, code="pass", **flag
     log = EventLog(path, 0, {})
     for step in range(5, 1001 if finished else 300, 5):
         log.scalars(step, {RETURN: score * min(step / 800, 1), "losses/other": -score})
+        log.scalars(step, {"eval/mean_return": -9 * (step == 500), "eval/episodic_return": step})
     log.close()
 
 
@@ -66,6 +67,15 @@ def test_unfinished_damaged_copied_and_edited_runs(capsys):
     assert "too few seeds" in printed and "1, left out" in printed
     assert len(table("scores")) == 3 and len({row["variant"] for row in table("scores")}) == 2
     assert max(float(row["mean"]) for row in table("curves")) == 5
+
+
+def test_evaluations_are_not_smoothed_and_a_flag_can_be_ignored():
+    for seed in (1, 2):
+        fake_run(f"{seed}", 1, seed, init_from=f"pretrained/{seed}")
+    call(REPORT, "runs --out report --metric eval/mean_return --ignore init-from")
+    assert [float(row["mean"]) for row in table("curves")] == [0] * 99 + [-9] + [0] * 100
+    call(REPORT, "runs --out report --metric eval/episodic_return")
+    assert [row["final_score"] for row in table("scores")] == ["502.5"] * 2
 
 
 def test_a_name_stays_text_in_every_output(capsys):

@@ -16,7 +16,8 @@ from gymnasium import spaces
 from utils.errors import UserError, require_extra
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
-KEYS = (*REQUIRED, "timeouts", "episode_terminals", "next_observations")
+ENDINGS = ("terminals", "timeouts", "truncations", "episode_terminals")
+KEYS = tuple(dict.fromkeys((*REQUIRED, *ENDINGS, "next_observations")))
 FILE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
 
 Columns = dict[str, np.ndarray]

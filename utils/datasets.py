@@ -2,16 +2,18 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import jax.numpy as jnp
 import numpy as np
 
 from utils.buffer import Batch
-from utils.dataset_files import Columns, open_minari, read_columns
+from utils.dataset_files import ENDINGS, Columns, open_minari, read_columns
 from utils.errors import UserError, warn
 from utils.normalize import Moments, init_moments, update_moments
 from utils.spelling import parse_pairs
@@ -47,7 +49,10 @@ def with_dataset_settings(args: Any) -> Any:
         if env_id.rpartition(":")[2] == spec.id:
             given = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
             unset = given.keys() - parse_pairs(env_kwargs).keys()
-            env_kwargs = *(f"{key}={given[key]!r}" for key in sorted(unset) if given[key] is not None), *env_kwargs
+            env_kwargs = (
+                *(f"{key}={json.dumps(given[key])}" for key in sorted(unset) if given[key] is not None),
+                *env_kwargs,
+            )
         if spec.additional_wrappers:
             warn(f"the dataset's env had wrappers that this run lacks: {[w.name for w in spec.additional_wrappers]}")
         scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
@@ -72,7 +77,7 @@ class Dataset:
         columns = self._checked(read_columns(source, env.given.observation_space), env)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
         self.next_obs = columns.get("next_observations")
-        flags = {key: columns.pop(key)[:, 0] > 0 for key in list(columns) if "terminals" in key or "timeouts" in key}
+        flags = {key: columns.pop(key)[:, 0] > 0 for key in ENDINGS if key in columns}
         self.terminated = flags["terminals"]
         padding = columns.pop("padding")[:, 0] > 0 if "padding" in columns else None
         self._rescale_actions(env.given.action_space, padding)
@@ -90,9 +95,7 @@ class Dataset:
             raise UserError(f"the dataset {source} has no transition with a next observation or a termination")
         self.steps = len(self) if padding is not None else len(ends)
 
-        # An unfinished last episode has no return, unless it is the only one.
-        totals = np.cumsum(self.reward, dtype=np.float64)
-        self.returns = np.diff(totals[ends] if ends.any() else totals[-1:], prepend=0).astype(np.float32)
+        self.returns = _episode_returns(self.reward, ends)
         digest = hashlib.sha256(self.returns.tobytes())
         for batch in self._blocks():
             for column in batch[:5]:
@@ -127,7 +130,9 @@ class Dataset:
         moments = init_moments(self.obs.shape[1:])
         for batch in self._blocks():
             moments = update_moments(moments, batch.obs)
-        return moments
+        # A feature that never varies in the data keeps its unit. Otherwise its least change online would saturate.
+        varies = jnp.sqrt(moments.variance) > 1e-5 * jnp.abs(moments.mean)
+        return moments._replace(variance=jnp.where(varies, moments.variance, 1))
 
     def state_dict(self) -> dict[str, Any]:
         return {"fingerprint": self.fingerprint}
@@ -184,6 +189,16 @@ class Dataset:
                     f", far outside the env's bounds, {low[entry]:g} to {high[entry]:g}; check --env-id and the units"
                 )
             block[:] = np.clip(unit, -1 + 1e-5, 1 - 1e-5)  # tanh never reaches 1
+
+
+def _episode_returns(rewards: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """An unfinished last episode has no return, unless it is the only one."""
+    at_ends, total = [], 0.0
+    for start in range(0, len(rewards), BLOCK):
+        totals = total + np.cumsum(rewards[start : start + BLOCK], dtype=np.float64)
+        at_ends.append(totals[ends[start : start + BLOCK]])
+        total = totals[-1]
+    return np.diff(np.concatenate(at_ends) if ends.any() else [total], prepend=0).astype(np.float32)
 
 
 def _place(row: int, padding: np.ndarray | None) -> str:

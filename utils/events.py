@@ -79,14 +79,17 @@ class Curve(NamedTuple):
     times: np.ndarray  # seconds since the epoch
 
 
-def read_events(path: Path, containing: bytes = b"") -> Iterator[Event]:
-    """The whole events of one file. TensorBoard's own reader checksums and parses every event, wanted or not."""
+def _records(path: Path) -> Iterator[bytes]:
     content, start = path.read_bytes(), 0
     # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
     while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
-        if content.find(containing, start + 12, end) >= 0:
-            yield Event.FromString(content[start + 12 : end])
+        yield content[start + 12 : end]
         start = end + 4
+
+
+def read_events(path: Path, containing: bytes) -> Iterator[Event]:
+    """The whole events of one file. TensorBoard's own reader checksums and parses every event, wanted or not."""
+    return (Event.FromString(record) for record in _records(path) if containing in record)
 
 
 def read_curve(run_dir: Path, tag: str, training_time: bool = False) -> Curve:
@@ -96,17 +99,15 @@ def read_curve(run_dir: Path, tag: str, training_time: bool = False) -> Curve:
     """
     curve, seconds = np.zeros((0, 3)), 0.0
     for path in sorted(run_dir.glob("events.out.tfevents.*")):
-        rows = np.array(
-            [
-                (event.step, entry.simple_value, event.wall_time)
-                for event in read_events(path, tag.encode())
-                for entry in event.summary.value
-                if entry.tag == tag
-            ]
-        )
-        if len(rows):
-            if training_time:
-                rows[:, 2] += seconds - next(read_events(path)).wall_time
-                seconds = rows[-1, 2]
+        events = read_events(path, tag.encode())
+        found = [
+            (e.step, entry.simple_value, e.wall_time) for e in events for entry in e.summary.value if entry.tag == tag
+        ]
+        rows = np.array(found).reshape(-1, 3)
+        if training_time and (records := list(_records(path))):
+            first, last = (Event.FromString(records[end]).wall_time for end in (0, -1))
+            rows[:, 2] += seconds - first
+            seconds += last - first
+        if found:
             curve = np.concatenate([curve[curve[:, 0] < rows[0, 0]], rows])
     return Curve(*curve.T)

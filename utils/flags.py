@@ -65,7 +65,9 @@ def parse_args(
             raise SystemExit(0)
     elif args.init_from:
         source = (folder.config_beside(args.init_from) or {}).get("args", {})
-        task = {name: source[name] for name in ("env_id", "env_kwargs", "dataset") if name in source}
+        task = {
+            name: source[name] for name in ("env_id", "env_kwargs", "dataset", "reference_scores") if name in source
+        }
         args = _parse(args_type, typed, task | model_settings(args.init_from) | dict(with_init_from or {}) | implied)
     return args
 

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 
 import filelock
 
+from envs.machine import usable_cores
 from utils.errors import UserError, warn
 from utils.ranges import flag
 from utils.spelling import parse_pairs
@@ -213,6 +214,7 @@ def new_config(script: Path, device: str) -> dict[str, Any]:
         "versions": versions,
         "git_commit": commit,
         "device": device,
+        "cores": len(usable_cores()),
         "scripts": [],
     }
 

@@ -61,18 +61,18 @@ def plan(
             raise UserError(
                 f"rl-launch sets {name} itself; " + (f"use {OWN_FLAGS[name]}" if OWN_FLAGS[name] else "leave it out")
             )
-    if len(axes) < len(grid) or axes.keys() & dict(fixed).keys():
+    if len(axes) < len(grid) or set(map(_field, axes)) & set(map(_field, dict(fixed))):
         raise UserError("a flag of --grid is given twice; put all its values in one --grid, and nowhere else")
 
     variants = []
     for point in itertools.product(*axes.values()):
         crossed = [(name, [value]) for name, value in zip(axes, point, strict=True)]
-        settings = sorted(fixed + crossed, key=lambda setting: setting[0])  # their order is no difference
+        settings = sorted(fixed + crossed, key=lambda setting: _field(setting[0]))  # so order is no difference
         label = folder.safe_name("-".join([script.stem, *(f"{name[2:]}-{value}" for name, (value,) in crossed)]))
         digest = _digest(source + json.dumps(settings).encode())
         # A variant that was first launched under another name is still the same variant.
         path = next(out.glob(f"{folder.safe_name(script.stem)}*-{digest}"), out / f"{label}-{digest}")
-        words = [word for name, values in settings for word in _spelt(name, values)]
+        words = [word for name, values in fixed + crossed for word in _spelt(name, values)]
         variants.append((path, words))
 
     jobs = []
@@ -90,6 +90,10 @@ def _axis(text: str) -> tuple[str, list[str]]:
     if not (name.strip("-") and values):
         raise UserError(f"--grid takes FLAG=VALUE,VALUE,..., such as tau=0.005,0.02, not {text!r}")
     return flag(name.lstrip("-")), [value.strip() for value in values]
+
+
+def _field(name: str) -> str:
+    return name.removeprefix("--").removeprefix("no-")
 
 
 def _spelt(name: str, values: list[str]) -> list[str]:

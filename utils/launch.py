@@ -17,8 +17,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from envs.machine import usable_cores
 from utils import folder
-from utils.commands import Parser, positive, usable_cores
+from utils.commands import Parser, positive
 from utils.console import unbreakable_output
 from utils.errors import UserError, plain_errors, require_extra
 from utils.jobs import Job, plan
@@ -55,12 +56,13 @@ def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
     return options, list(argv[split + 1 :])
 
 
-def run_locally(jobs: list[Job], at_once: int | None) -> None:
-    """Each run gets cores of its own. A stop signal makes the runs save, and a second Ctrl-C kills them."""
+def run_locally(jobs: list[Job], at_once: int | None) -> list[Job]:
+    """Returns those that failed. A stop signal makes the runs save, and a second Ctrl-C kills them."""
     cores = usable_cores()
-    slots = min(at_once or len(cores), len(jobs))
-    free = [cores[slot % len(cores) :: slots] for slot in range(slots)]
-    waiting = deque(jobs)
+    slots = at_once or len(cores)
+    # XLA's rounding depends on the number of cores, so every run gets the same number, however few runs are left.
+    free = [cores[slot % len(cores) :: slots][: max(len(cores) // slots, 1)] for slot in range(slots)]
+    waiting, failed = deque(jobs), []
     running: dict[Job, tuple[subprocess.Popen[Any], list[int]]] = {}
     with StopSignals() as signals, tqdm(total=len(jobs), unit="run", disable=None, dynamic_ncols=True) as bar:
         try:
@@ -72,8 +74,11 @@ def run_locally(jobs: list[Job], at_once: int | None) -> None:
                     bar.write(f"started {job.run_dir}")
                 time.sleep(0.2)
                 for job in [job for job, (process, _) in running.items() if process.poll() is not None]:
-                    free.append(running.pop(job)[1])
-                    bar.write(f"{'finished' if job.finished else 'failed'} {job.run_dir}")
+                    process, share = running.pop(job)
+                    free.append(share)
+                    if process.returncode or not job.finished:
+                        failed.append(job)
+                    bar.write(f"{'failed' if job in failed else 'finished'} {job.run_dir}")
                     bar.update()
                 if not bar.disable:
                     news = (job.latest_news() for job in running)
@@ -89,6 +94,7 @@ def run_locally(jobs: list[Job], at_once: int | None) -> None:
     if signals.received:
         print(f"{signal.Signals(signals.received).name}: the runs are saved; the same command continues them")
         raise SystemExit(128 + signals.received)
+    return failed
 
 
 @plain_errors()
@@ -113,14 +119,14 @@ def main() -> None:
         folder.write_bytes(snapshot, source)
     with unbreakable_output():
         print(f"{len(jobs)} runs, of which {len(jobs) - len(unfinished)} are finished")
+        failed = []
         if unfinished and options.slurm:
             from utils.slurm import run_on_slurm
 
-            run_on_slurm(unfinished, options)
+            failed = run_on_slurm(unfinished, options)
         elif unfinished:
-            run_locally(unfinished, options.jobs)
+            failed = run_locally(unfinished, options.jobs)
 
-        failed = [job for job in jobs if not job.finished]
         for job in failed:
             print(f"{job.log}: {job.latest_news()}")
         if failed:

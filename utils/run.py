@@ -11,9 +11,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 
+from envs.machine import usable_cores
 from utils import checkpoint, folder, hub
 from utils.console import Progress, unbreakable_output
-from utils.errors import NotFiniteError, UserError, require_extra
+from utils.errors import NotFiniteError, UserError, require_extra, warn
 from utils.events import EventLog, markdown_table
 from utils.generators import GlobalGenerators
 from utils.ranges import check_ranges
@@ -97,6 +98,10 @@ class Run(Generic[StateT]):
             folder.check_same_run(self.args, config)
         if (self.dir / folder.CHECKPOINT).exists():
             state = self._load(state)
+            if config and config["cores"] != len(usable_cores()):
+                warn(
+                    f"this run began on {config['cores']} core(s); on another number, rounding may differ from here on"
+                )
         else:
             checkpoint.snapshot(self._tree(state))  # what cannot be saved should fail now
         self._begin(config or folder.new_config(self._script, self._device))

@@ -50,8 +50,8 @@ class Requeueable:
             self.pid = None
 
 
-def run_on_slurm(jobs: list[Job], options: Any) -> None:
-    """Submit, and wait. Ctrl-C cancels the jobs; a lost connection leaves them running."""
+def run_on_slurm(jobs: list[Job], options: Any) -> list[Job]:
+    """Submit, wait, and return those that failed. Ctrl-C cancels the jobs; a lost connection leaves them running."""
     cluster = options.executor or "slurm"
     if cluster == "slurm" and not shutil.which("sbatch"):
         raise UserError("--slurm needs the command sbatch; run this on the cluster's login node")
@@ -72,16 +72,19 @@ def run_on_slurm(jobs: list[Job], options: Any) -> None:
         submitted = executor.submit_array([Requeueable(job) for job in jobs])
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the jobs: {error}") from error
-    pending = dict(zip(jobs, submitted, strict=True))
+    pending, failed = dict(zip(jobs, submitted, strict=True)), []
     print(f"submitted {', '.join(handle.job_id for handle in submitted)}; Slurm's own logs are in {executor.folder}")
     try:
         while pending:
             time.sleep(1)
             for job in [job for job, handle in pending.items() if handle.done()]:
-                del pending[job]
-                print(f"{'finished' if job.finished else 'failed'} {job.run_dir}; {len(pending)} to go")
+                handle = pending.pop(job)
+                if not job.finished or handle.exception():
+                    failed.append(job)
+                print(f"{'failed' if job in failed else 'finished'} {job.run_dir}; {len(pending)} to go")
     except KeyboardInterrupt:
         for handle in pending.values():
             handle.cancel(check=False)
         print("cancelled: the runs save as they stop, and the same command continues them")
         raise
+    return failed

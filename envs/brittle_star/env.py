@@ -6,7 +6,6 @@ from typing import Any
 import gymnasium as gym
 import jax
 import numpy as np
-import psutil
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
@@ -14,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 from envs.brittle_star import tasks
 from envs.brittle_star.body import PHYSICS_STEPS, TIMESTEP, Body, arm_lengths
 from envs.brittle_star.native import NativePhysics
+from envs.machine import usable_cores
 
 
 def require(name: str, value: Any, holds: bool, wanted: str) -> None:
@@ -23,11 +23,6 @@ def require(name: str, value: Any, holds: bool, wanted: str) -> None:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number) and math.isfinite(value)
-
-
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 class BrittleStarVectorEnv(gym.vector.VectorEnv):
@@ -52,7 +47,7 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
         threads: int | None = None,
     ) -> None:
         backend = backend or ("native" if jax.default_backend() == "cpu" else "mjx")
-        threads = usable_cores() if threads is None else threads
+        threads = len(usable_cores()) if threads is None else threads
         require("task", task, task in tasks.TASKS, f"one of {tasks.TASKS}")
         require("control", control, control in ("position", "torque"), "position or torque")
         require("backend", backend, backend in ("native", "mjx"), "native or mjx")
