@@ -121,7 +121,7 @@ def test_aggregates_against_scipy(seed):
     wins = [stats.mannwhitneyu(x, y).statistic / 64 for x, y in zip(first, second, strict=True)]
     assert intervals.probability_of_improvement(first, second) == pytest.approx(np.mean(wins))
 
-    first += rng.normal(size=first.shape) + [[0], [5], [10]]
+    first += rng.normal(size=first.shape) + np.array([[0], [5], [10]])
     estimate = intervals.bootstrap(intervals.interquartile_mean, first)
     oracle = stats.bootstrap(
         tuple(first), lambda *envs: np.sort(np.hstack(envs))[6:18].mean(), method="percentile", rng=0
