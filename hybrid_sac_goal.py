@@ -50,7 +50,7 @@ class Args:
     """a Gymnasium id, or my_module:Name-v0 for an env in the current folder; also spelt --gym-id"""
     env_kwargs: tuple[str, ...] = ()
     """KEY=VALUE pairs for gym.make"""
-    total_timesteps: PositiveInt = 60_000
+    total_timesteps: PositiveInt = 80_000
     """env steps to train for"""
     learning_starts: Count = 1000
     """env steps of warm-up, with uniform actions and no updates"""
@@ -82,7 +82,7 @@ class Args:
     """tune the temperatures towards --ent-c and --ent-d"""
     ent_c: Finite = -3.0
     """target entropy of the chosen action's parameters, scaled to [-1, 1], in nats"""
-    ent_d: Finite = 0.12
+    ent_d: Finite = 0.2
     """target entropy of the choice, in nats"""
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
     """widths of the ReLU layers, in the actor and in each critic"""
