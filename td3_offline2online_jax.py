@@ -47,7 +47,7 @@ class Args:
     """KEY=VALUE pairs for gym.make"""
     reference_scores: tuple[Finite, ...] = ()
     """the two returns that score 0 and 100; by default the dataset's, or D4RL's"""
-    offline_steps: Count = 50_000
+    offline_steps: Count = 30_000
     """updates on the dataset alone; with --init-from, 0 by default"""
     total_timesteps: Count = 100_000
     """env steps that follow them"""

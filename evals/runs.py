@@ -103,7 +103,7 @@ def printable(text: object) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(str, value)) or "()"
-    return str(value)
+    return re.sub(r"^(-?\d+)\.0$", r"\1", str(value))  # CleanRL logs 25e3 where we log 25000
 
 
 def _hyperparameters(path: Path) -> dict[str, str]:

@@ -92,7 +92,7 @@ def test_cleanrls_folders_and_a_resumed_run_of_ours():
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter("runs/Pendulum-v1__td3__1__0") as writer:
-        rows = "|exp_name|td3|\n|seed|1|\n|env_id|Pendulum-v1|\n|total_timesteps|600|\n|gamma|0.99|"
+        rows = "|exp_name|td3|\n|seed|1|\n|env_id|Pendulum-v1|\n|total_timesteps|600|\n|batch_size|16.0|"
         writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{rows}")
         for step in (199, 399, 599):
             writer.add_scalar(RETURN, -step, step)
