@@ -158,6 +158,7 @@ def test_the_view_reaches_every_joints_bounds():
         np.testing.assert_allclose(view.command(np.full((1, view.action_size), 5.0 * sign), np.zeros(1, int))[0], bound)
 
 
+@pytest.mark.slow
 def test_td3_trains_on_it():
     call(TD3, SHORT[TD3], "--env-id BrittleStarDirected-v0 --env-kwargs segments_per_arm=1 --run-dir run")
     assert results("run")["global_step"] == 300

@@ -88,6 +88,7 @@ def test_no_transition_crosses_an_episodes_end(name, seed):
     np.testing.assert_array_equal(dataset.returns, lengths * (np.arange(12) + 0.5))
 
 
+@pytest.mark.slow
 def test_the_same_data_gives_the_same_model_however_it_was_saved():
     columns = dict(np.load(PENDULUM_DATA))
     wide = {key: column.astype(np.float64).reshape(600, -1) for key, column in columns.items()}
@@ -188,6 +189,7 @@ def test_a_million_transitions_load_in_under_twice_their_size():
         (O2O, "", 200, False),
     ],
 )
+@pytest.mark.slow
 def test_a_recording_holds_the_episodes_played_and_names_its_env(script, flags, steps, terminates, capsys, monkeypatch):
     monkeypatch.setattr("evals.policy.STEP_CAP", 30)
     call(script, SHORT[script], flags, "--run-dir run")

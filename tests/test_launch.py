@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import submitit  # noqa: F401  (its import closes logging's handlers, which under capsys would close pytest's own stream)
 from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_until, words
 
 from utils.events import read_curve

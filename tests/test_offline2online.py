@@ -106,6 +106,7 @@ def test_both_ways_of_mixing(symmetric, preload, share):
     assert len(set(batch.reward)) == 1 + (len(dataset) if symmetric else preload)
 
 
+@pytest.mark.slow
 def test_both_phases_see_the_same_reward_scale():
     ones = np.ones(50)
     np.savez("ones.npz", observations=0 * ones, actions=np.linspace(-1, 1, 50), rewards=ones, terminals=ones)
@@ -117,6 +118,7 @@ def test_both_phases_see_the_same_reward_scale():
     assert {value for _, value in logged["charts/episodic_return"]} == {1}
 
 
+@pytest.mark.slow
 def test_steps_tags_and_the_annealed_weight(capsys):
     call(O2O, SHORT[O2O], "--temp-online 2 --discount 0.9 --reference-scores -2000 0 --run-dir run")
     assert "3 episodes, 600 transitions (597 usable)" in capsys.readouterr().out

@@ -51,6 +51,7 @@ def test_the_loss_matches_one_written_case_by_case_with_pytorchs_gaussian(clip_v
     assert ppo.ppo_loss((state.actor, state.critic), batch, args)[0] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_target_kl_ends_the_passes_early():
     rng = np.random.default_rng(0)
     shapes = (1,), (2,), (), (1,), (), (), ()
@@ -87,6 +88,7 @@ def test_the_animal_learns_to_approach_its_target():
     assert results("run")["mean_return"] > 0.3  # a random policy gains 0.00 m
 
 
+@pytest.mark.slow
 def test_a_lone_model_rebuilds_its_body_and_the_run_logs_the_usual_tags(capsys):
     call(PPO, SHORT[PPO], "--segments-per-arm 2 0 1 1 1 --run-dir run")
     charts = {

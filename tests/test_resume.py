@@ -171,6 +171,7 @@ def test_an_env_that_cannot_be_replayed_says_so(capsys):
 
 
 @pytest.mark.parametrize("script", SHORT)
+@pytest.mark.slow
 def test_evaluating_along_the_way_does_not_change_training(script):
     call(script, SHORT[script], "--run-dir plain")
     call(script, SHORT[script], "--run-dir watched --eval-frequency 70 --checkpoint-frequency 90")

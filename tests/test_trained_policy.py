@@ -72,6 +72,7 @@ def test_plays_a_model_in_cleanrls_layout(capsys):
 
 
 @pytest.mark.parametrize("script", SHORT)
+@pytest.mark.slow
 def test_what_is_not_its_model_is_refused(script):
     Path("junk").write_text("not a model")
     assert "not a model" in refusal(script, "--evaluate junk --env-id Pendulum-v1")
