@@ -71,7 +71,7 @@ class Args:
     """the run's folder; by default a new one under runs/"""
     resume: bool = False
     """continue the run in --run-dir, or start it if there is none"""
-    checkpoint_frequency: Count = 50_000
+    checkpoint_frequency: Count = 100_000
     """env steps between checkpoints; 0 saves only on a signal and at the end"""
     init_from: str | None = None
     """start from the weights in this run folder or model file; warm-up then acts with them"""
