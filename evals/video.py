@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -31,6 +32,10 @@ def check_rendering(build_env: Callable[[str | None], gym.Env]) -> None:
     except Exception as error:
         if not hasattr(env.unwrapped, "mujoco_renderer"):
             raise
+        # Gymnasium's half-built viewer prints a traceback of its own when it is freed.
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+        traceback.clear_frames(error.__traceback__)
+        sys.unraisablehook = hook
         raise UserError(
             f"cannot film: MuJoCo fails to render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}); "
             "install EGL (apt install libegl1 libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa"

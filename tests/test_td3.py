@@ -86,9 +86,9 @@ def test_values_on_probes(probe, value):
 
 @pytest.mark.slow
 def test_finds_the_best_action_within_offset_and_unequal_bounds():
-    call(TD3, PROBE, "--env-id ProbeBounds-v0")
+    call(TD3, PROBE, "--env-id ProbeBounds-v0 --total-timesteps 3000")  # at first the actor overshoots
     error = (td3.load_policy("run")(np.zeros(1)) - BoundsProbe.BEST) / (BoundsProbe.HIGH - BoundsProbe.LOW)
-    assert np.abs(error).max() < 0.06
+    assert np.abs(error).max() < 0.04
 
 
 def stored_rows(*flags):
