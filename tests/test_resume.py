@@ -41,7 +41,7 @@ def test_each_signal_saves_and_the_printed_command_continues_exactly():
     assert (first.returncode, saved_step("my run")) == (128 + signal.SIGINT, 37)  # in warm-up
 
     # Then after learning has begun, twice after the buffer has wrapped, and in the final evaluation.
-    for name in ("SIGTERM 100", "SIGUSR1 120", "SIGUSR2 100", "SIGHUP 70"):
+    for name in ("SIGTERM 100", "SIGUSR1 120", "SIGUSR2 100", "SIGHUP evaluation"):
         stopped = subprocess.run(
             shlex.split(output.splitlines()[-1]), env=tripwire(name), capture_output=True, text=True
         )

@@ -124,7 +124,7 @@ def test_videos_without_a_display(script, flags):
     run(script, SHORT[script], flags, "--capture-video --eval-frequency 200 --run-dir run")
     run(script, "--evaluate run --capture-video")
     videos = [*Path("run/videos").iterdir(), *Path("videos").iterdir()]
-    steps = {SAC: [200, 300], TD3: [200, 300], PPO: [256, 320], O2O: [150, 200, 400, 450]}[script]  # 150: the hand-over
+    steps = {SAC: [200, 300], TD3: [200, 300], PPO: [200, 320], O2O: [150, 200, 400, 450]}[script]  # 150: the hand-over
     assert sorted(video.name for video in videos[:-1]) == [f"step-{step}.mp4" for step in steps]
     for video in videos:
         assert_plays(video)

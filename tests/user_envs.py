@@ -142,12 +142,13 @@ class Tank(gym.Env):
 class Tripwire(gym.Wrapper):
     """Sends this process a real signal at an exact step, or hangs there, as TRIPWIRE="SIGTERM 120" asks."""
 
-    lifetime = 0
+    lifetime, training_env = 0, None
 
     def step(self, action):
         Tripwire.lifetime += 1
+        Tripwire.training_env = Tripwire.training_env or self
         name, at = os.environ.get("TRIPWIRE", "never 0").split()
-        if Tripwire.lifetime == int(at):
+        if at == str(Tripwire.lifetime) or (at == "evaluation" and self is not Tripwire.training_env):
             if name == "hang":
                 Path("hanging").touch()
                 time.sleep(600)
