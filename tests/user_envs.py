@@ -140,7 +140,7 @@ class Tank(gym.Env):
 
 
 class Tripwire(gym.Wrapper):
-    """Sends this process a real signal at an exact step, or hangs there, as TRIPWIRE="SIGTERM 120" asks."""
+    """Sends this process a real signal, or hangs, as TRIPWIRE asks: "SIGTERM 120", or "SIGHUP evaluation"."""
 
     lifetime, training_env = 0, None
 
