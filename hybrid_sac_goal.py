@@ -43,96 +43,56 @@ with importing_extra("torch"):
         to_bytes,
     )
 
+ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
+MODEL_SETTINGS = ("env_id", "hidden_sizes")
+
 
 @dataclass(frozen=True)
 class Args:
-    env_id: str = "Goal-v0"
-    """a Gymnasium id, or my_module:Name-v0 for an env in the current folder; also spelt --gym-id"""
-    env_kwargs: tuple[str, ...] = ()
-    """KEY=VALUE pairs for gym.make"""
-    total_timesteps: PositiveInt = 80_000
-    """env steps to train for"""
-    learning_starts: Count = 1000
-    """env steps of warm-up, with uniform actions and no updates"""
-    buffer_size: PositiveInt = 100_000
-    """transitions that the replay buffer keeps"""
-    batch_size: PositiveInt = 128
-    """transitions per gradient step"""
-    gamma: Fraction = 0.95
-    """discount per step"""
-    reward_scale: Positive | None = None
-    """factor on the rewards that the critics learn; by default 1/50 on Goal and 1 elsewhere"""
-    tau: Fraction = 0.1
-    """share of the way that the target critics move with each of their updates"""
-    target_network_frequency: PositiveInt = 1
-    """env steps between updates of the target critics"""
-    policy_frequency: PositiveInt = 1
-    """every this many env steps, the actor and the temperatures take this many steps"""
-    policy_lr: Positive = 3e-4
-    """Adam's step size for the actor"""
-    q_lr: Positive = 1e-3
-    """Adam's step size for the critics"""
-    anneal_lr: bool = True
-    """lower those two step sizes linearly to 0 over the run"""
-    alpha_lr: Positive = 1e-4
-    """Adam's step size for the temperatures' logarithms"""
-    alpha: Positive = 0.2
-    """both temperatures; under --autotune, only their starting value"""
-    autotune: bool = True
-    """tune the temperatures towards --ent-c and --ent-d"""
-    ent_c: Finite = -3.0
-    """target entropy of the chosen action's parameters, scaled to [-1, 1], in nats"""
-    ent_d: Finite = 0.2
-    """target entropy of the choice, in nats"""
-    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
-    """widths of the ReLU layers, in the actor and in each critic"""
-    log_std_min: Finite = -5.0
-    """lowest log standard deviation of a parameter, before tanh"""
-    log_std_max: Finite = 0.0
-    """highest log standard deviation of a parameter, before tanh"""
-    weights_init: Literal["xavier", "orthogonal", "uniform", "kaiming"] = "kaiming"
-    """how weights start; uniform is within 1/sqrt(inputs)"""
-    bias_init: Literal["zeros", "uniform"] = "zeros"
-    """how biases start; uniform is within 1/sqrt(inputs)"""
-    cuda: bool = True
-    """use a GPU if there is one"""
-    torch_deterministic: bool = True
-    """ask cuDNN for repeatable results"""
-    compile: bool = False
-    """run the losses through torch.compile, which needs a C++ compiler"""
+    env_id: str = "Goal-v0"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
+    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    total_timesteps: PositiveInt = 80_000  # env steps to train for
+    learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
+    buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
+    batch_size: PositiveInt = 128  # transitions per gradient step
+    gamma: Fraction = 0.95  # discount per step
+    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1/50 on Goal and 1 elsewhere
+    tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
+    target_network_frequency: PositiveInt = 1  # env steps between updates of the target critics
+    policy_frequency: PositiveInt = 1  # every this many env steps, the actor and the temperatures take this many steps
+    policy_lr: Positive = 3e-4  # Adam's step size for the actor
+    q_lr: Positive = 1e-3  # Adam's step size for the critics
+    anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
+    alpha_lr: Positive = 1e-4  # Adam's step size for the temperatures' logarithms
+    alpha: Positive = 0.2  # both temperatures; under --autotune, only their starting value
+    autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
+    ent_c: Finite = -3.0  # target entropy of the chosen action's parameters, scaled to [-1, 1], in nats
+    ent_d: Finite = 0.2  # target entropy of the choice, in nats
+    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
+    log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
+    log_std_max: Finite = 0.0  # highest log standard deviation of a parameter, before tanh
+    weights_init: Literal["xavier", "orthogonal", "uniform", "kaiming"] = "kaiming"  # how weights start
+    bias_init: Literal["zeros", "uniform"] = "zeros"  # how biases start; uniform is within 1/sqrt(inputs)
+    cuda: bool = True  # use a GPU if there is one
+    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+    compile: bool = False  # run the losses through torch.compile, which needs a C++ compiler
 
-    seed: Seed = 1
-    """seeds the networks, the noise and the env"""
-    exp_name: str = Path(__file__).stem
-    """names the run's folder and its model file"""
-    run_dir: str | None = None
-    """the run's folder; by default a new one under runs/"""
-    resume: bool = False
-    """continue the run in --run-dir, or start it if there is none"""
-    checkpoint_frequency: Count = 25_000
-    """env steps between checkpoints; 0 saves only on a signal and at the end"""
-    init_from: str | None = None
-    """start from the weights in this run folder or model file; warm-up then acts with them"""
-    evaluate: str | None = None
-    """do not train: play this run folder or model file, and print the returns as JSON"""
-    eval_frequency: Count = 0
-    """env steps between greedy evaluations; 0 evaluates only at the end"""
-    eval_episodes: PositiveInt = 10
-    """episodes per evaluation"""
-    capture_video: bool = False
-    """film the first episode of each evaluation"""
-    save_model: bool = True
-    """write the final model into the run's folder"""
-    track: bool = False
-    """log to Weights & Biases too; also spelt --prod-mode"""
-    wandb_project_name: str = "cleanRL"
-    """the wandb project"""
-    wandb_entity: str | None = None
-    """the wandb user or team; by default your own"""
-    upload_model: bool = False
-    """push the model, a card and a video to a public Hugging Face repository"""
-    hf_entity: str | None = ""
-    """the Hugging Face user or organisation; by default your own"""
+    seed: Seed = 1  # seeds the networks, the noise and the env
+    exp_name: str = Path(__file__).stem  # names the run's folder and its model file
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    checkpoint_frequency: Count = 25_000  # env steps between checkpoints; 0 saves only on a signal and at the end
+    init_from: str | None = None  # start from the weights in this run folder or model file; warm-up then acts with them
+    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
+    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    save_model: bool = True  # write the final model into the run's folder
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "cleanRL"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team; by default your own
+    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
@@ -337,7 +297,7 @@ def train(args: Args) -> dict[str, Any]:
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
     if args.total_timesteps <= args.learning_starts:
-        warn(f"this run makes no update: it ends before step {args.learning_starts + 1}; see --learning-starts")
+        warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
     on_goal = args.env_id.rpartition(":")[2] in ("Goal", "Goal-v0")
     reward_scale = args.reward_scale or (1 / 50 if on_goal else 1.0)
     tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
@@ -380,7 +340,7 @@ def model_of(state: State) -> dict[str, nn.Module]:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    return to_bytes({"env_id": args.env_id, "hidden_sizes": args.hidden_sizes}, model_of(state))
+    return to_bytes({name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state))
 
 
 def load_model(state: State, path: str | Path) -> State:
@@ -402,7 +362,7 @@ def load_policy(path: str | Path, **overrides: Any) -> Policy:
 
 @plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, aliases={"gym_id": "env_id", "prod_mode": "track"})
+    args = parse_args(Args, model_settings, aliases=ALIASES)
     if args.evaluate:
         with build_env(args) as env:
             state = load_model(init_state(args, env), args.evaluate)

@@ -34,96 +34,55 @@ from utils.run import Run
 from wrappers.make import Episodes, Policy, unwrap_policy
 from wrappers.vector import make_envs, make_star_or_other
 
+MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
+
 
 @dataclass(frozen=True)
 class Args:
-    env_id: str = "BrittleStarDirected-v0"
-    """or BrittleStarUndirected-v0, BrittleStarLightEscape-v0, a Gymnasium id, or my_module:Name-v0"""
-    env_kwargs: tuple[str, ...] = ()
-    """KEY=VALUE pairs for gym.make"""
-    segments_per_arm: tuple[int, ...] = (4,)
-    """the brittle star's body: one number, or one for each of the five arms, where 0 amputates"""
-    total_timesteps: PositiveInt = 500_000
-    """env steps to train for, over all envs; rounded down to whole rollouts"""
-    num_envs: PositiveInt = 16
-    """envs that step side by side"""
-    num_steps: PositiveInt = 64
-    """steps of each env in one rollout"""
-    update_epochs: PositiveInt = 5
-    """passes over each rollout"""
-    num_minibatches: PositiveInt = 8
-    """gradient steps per pass"""
-    learning_rate: Positive = 1e-3
-    """Adam's step size"""
-    anneal_lr: bool = True
-    """lower the step size linearly to 0 over the run"""
-    max_grad_norm: Positive = 0.5
-    """limit on the gradient's length"""
-    gamma: Fraction = 0.97
-    """discount per step"""
-    gae_lambda: Fraction = 0.9
-    """lambda of the advantage estimate: 0 is the one-step error, 1 the whole return"""
-    norm_adv: bool = True
-    """standardise the advantages in each minibatch"""
-    clip_coef: Positive = 0.2
-    """how far from 1 the probability ratio may move and still gain: the paper's epsilon"""
-    clip_vloss: bool = False
-    """clip the value's change by --clip-coef as well"""
-    target_kl: Positive | None = None
-    """skip a rollout's remaining passes once the policy has moved by this many nats"""
-    ent_coef: NonNegative = 0.0
-    """weight of the entropy bonus"""
-    vf_coef: NonNegative = 0.5
-    """weight of the value loss"""
-    initial_std: Positive = 0.6
-    """the policy's standard deviation at the start, in half-widths of each action's range"""
-    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)
-    """widths of the tanh layers, in the actor and in the critic"""
-    normalize_obs: bool = True
-    """standardise observations by their running mean and variance"""
-    normalize_reward: bool = True
-    """divide rewards by the running standard deviation of the discounted return"""
-    backend: Literal["native", "mjx"] | None = None
-    """the brittle star's physics; by default native on a CPU and mjx on a GPU"""
-    threads: PositiveInt | None = None
-    """threads for the native physics; by default one per core"""
+    env_id: str = "BrittleStarDirected-v0"  # or ...Undirected-v0, ...LightEscape-v0, a Gymnasium id, my_module:Name-v0
+    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
+    total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
+    num_envs: PositiveInt = 16  # envs that step side by side
+    num_steps: PositiveInt = 64  # steps of each env in one rollout
+    update_epochs: PositiveInt = 5  # passes over each rollout
+    num_minibatches: PositiveInt = 8  # gradient steps per pass
+    learning_rate: Positive = 1e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the step size linearly to 0 over the run
+    max_grad_norm: Positive = 0.5  # limit on the gradient's length
+    gamma: Fraction = 0.97  # discount per step
+    gae_lambda: Fraction = 0.9  # lambda of the advantage estimate: 0 is the one-step error, 1 the whole return
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    clip_coef: Positive = 0.2  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
+    clip_vloss: bool = False  # clip the value's change by --clip-coef as well
+    target_kl: Positive | None = None  # skip a rollout's remaining passes once the policy has moved by this many nats
+    ent_coef: NonNegative = 0.0  # weight of the entropy bonus
+    vf_coef: NonNegative = 0.5  # weight of the value loss
+    initial_std: Positive = 0.6  # the policy's standard deviation at the start; actions span [-1, 1]
+    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the tanh layers in every network
+    normalize_obs: bool = True  # standardise observations by their running mean and variance
+    normalize_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
+    backend: Literal["native", "mjx"] | None = None  # the star's physics; by default mjx on a GPU, else native
+    threads: PositiveInt | None = None  # threads for the native physics; by default one per core
 
-    seed: Seed = 1
-    """seeds the networks, the noise and the env"""
-    exp_name: str = Path(__file__).stem
-    """names the run's folder and its model file"""
-    run_dir: str | None = None
-    """the run's folder; by default a new one under runs/"""
-    resume: bool = False
-    """continue the run in --run-dir, or start it if there is none"""
-    checkpoint_frequency: Count = 250_000
-    """env steps between checkpoints; 0 saves only on a signal and at the end"""
-    init_from: str | None = None
-    """start from the weights and observation statistics in this run folder or model file"""
-    evaluate: str | None = None
-    """do not train: play this run folder or model file, and print the returns as JSON"""
-    record_dataset: str | None = None
-    """with --evaluate: write the episodes as a Minari dataset with this id, such as hopper/mine-v0"""
-    record_noise: NonNegative = 0.0
-    """standard deviation of noise on the recorded actions, in half-widths of each action's range"""
-    eval_frequency: Count = 0
-    """env steps between greedy evaluations; 0 evaluates only at the end"""
-    eval_episodes: PositiveInt = 10
-    """episodes per evaluation"""
-    capture_video: bool = False
-    """film the first episode of each evaluation"""
-    save_model: bool = True
-    """write the final model into the run's folder"""
-    track: bool = False
-    """log to Weights & Biases too"""
-    wandb_project_name: str = "cleanRL"
-    """the wandb project"""
-    wandb_entity: str | None = None
-    """the wandb user or team; by default your own"""
-    upload_model: bool = False
-    """push the model, a card and a video to a public Hugging Face repository"""
-    hf_entity: str | None = ""
-    """the Hugging Face user or organisation; by default your own"""
+    seed: Seed = 1  # seeds the networks, the noise and the env
+    exp_name: str = Path(__file__).stem  # names the run's folder and its model file
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    checkpoint_frequency: Count = 250_000  # env steps between checkpoints; 0 saves only on a signal and at the end
+    init_from: str | None = None  # start from the weights and observation statistics in this run folder or model file
+    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
+    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
+    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
+    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    save_model: bool = True  # write the final model into the run's folder
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "cleanRL"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team; by default your own
+    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
@@ -376,9 +335,6 @@ def train(args: Args) -> dict[str, Any]:
 
 def model_of(state: State) -> list:
     return [state.actor, state.critic, state.obs_moments]
-
-
-MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
 
 
 def save_model(state: State, args: Args) -> bytes:

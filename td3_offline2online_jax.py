@@ -33,125 +33,70 @@ from utils.run import Run
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 
 UPDATES_PER_CALL = 100  # offline
+ALIASES = {"discount": "gamma", "hidden_sizes": "hidden_dims", "policy_frequency": "update_freq"}
+MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_dims", "layernorm", "normalize_obs", "gamma", "reward_shift")
 
 
 @dataclass(frozen=True)
 class Args:
-    dataset: str = ""
-    """an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder"""
-    download_dataset: bool = False
-    """fetch a Minari id that is not on this machine"""
-    env_id: str = ""
-    """a Gymnasium id, or my_module:Name-v0; by default the one that the dataset names"""
-    env_kwargs: tuple[str, ...] = ()
-    """KEY=VALUE pairs for gym.make"""
-    reference_scores: tuple[Finite, ...] = ()
-    """the two returns that score 0 and 100; by default the dataset's, or D4RL's"""
-    offline_steps: Count = 30_000
-    """updates on the dataset alone; with --init-from, 0 by default"""
-    total_timesteps: Count = 100_000
-    """env steps that follow them"""
-    batch_size: PositiveInt = 256
-    """transitions per gradient step"""
-    gamma: Fraction = 0.99
-    """discount per step; also spelt --discount"""
-    reward_scale: Positive | None = None
-    """factor on the rewards that the critics learn; by default 1000 / (the dataset's best - worst return)"""
-    reward_shift: Finite = 0.0
-    """added to each reward after that"""
-    normalize_obs: bool = True
-    """standardise observations by the dataset's mean and variance"""
-    hidden_dims: tuple[PositiveInt, ...] = (256, 256)
-    """widths of the ReLU layers in every network"""
-    layernorm: bool = True
-    """LayerNorm in the critics and in V"""
-    actor_lr: Positive = 3e-4
-    """Adam's step size for the actor"""
-    critic_lr: Positive = 3e-4
-    """Adam's step size for the critics"""
-    tau: Fraction = 0.005
-    """share of the way that the target critics move with each of their updates"""
-    value_lr: Positive = 3e-4
-    """offline: Adam's step size for V"""
-    vanilla: bool = True
-    """offline: fit V with IQL's expectile loss; otherwise with XQL's Gumbel loss"""
-    expectile: Fraction = 0.8
-    """offline: the expectile of Q that V learns"""
-    loss_temp: Positive = 1.0
-    """offline: beta, which divides advantages in the actor's weights and in the Gumbel loss"""
-    max_clip: Positive = 7.0
-    """offline: limit on the Gumbel loss's exponent"""
-    double_q: bool = True
-    """offline: use the lower of both target critics; otherwise the first"""
-    dropout_rate: ProperFraction | None = None
-    """offline: share of the actor's units that each update drops"""
-    opt_decay_schedule: Literal["cosine", "none"] = "cosine"
-    """offline: how the actor's step size falls"""
-    critic_warmup: Count = 2500
-    """online: env steps at first in which only the critics learn"""
-    symmetric: bool = True
-    """online: draw half of each batch from the whole dataset"""
-    preload: Count = 0
-    """online: random transitions of the dataset that count as part of the buffer"""
-    buffer_size: PositiveInt = 1_000_000
-    """online: env steps that the replay buffer keeps"""
-    noise_scale: NonNegative = 0.2
-    """online: standard deviation of exploration and smoothing noise, in half-widths of each action's range"""
-    max_noise: NonNegative = 0.5
-    """online: limit on that noise, in the same unit"""
-    double_q_online: bool = True
-    """online: bootstrap from the lower target critic at the anchor's action; otherwise a random one at the actor's"""
-    update_freq: PositiveInt = 2
-    """online: critic steps per step of the actor and the targets"""
-    lmbda: NonNegative = 2.5
-    """online: weight of Q, in units of its mean size, in the actor's loss"""
-    tau_actor: Fraction = 0.005
-    """online: share of the way that the anchor moves towards the actor with each actor step"""
-    temp_online: NonNegative = 1.0
-    """online: alpha, the weight of the distance to the anchor, at the hand-over"""
-    decay_speed: NonNegative = 0.9
-    """online: share of that weight that is gone by the last step"""
-    min_temp_online: NonNegative = 0.0
-    """online: the least weight"""
-    entropy_backup: bool = True
-    """online: charge the distance to the anchor in the critics' target too"""
+    dataset: str = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder
+    download_dataset: bool = False  # fetch a Minari id that is not on this machine
+    env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the one that the dataset names
+    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
+    offline_steps: Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
+    total_timesteps: Count = 100_000  # env steps that follow them
+    batch_size: PositiveInt = 256  # transitions per gradient step
+    gamma: Fraction = 0.99  # discount per step
+    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1000 / the data's return range
+    reward_shift: Finite = 0.0  # added to each reward after that
+    normalize_obs: bool = True  # standardise observations by the dataset's mean and variance
+    hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # widths of the ReLU layers in every network
+    layernorm: bool = True  # LayerNorm in the critics and in V
+    actor_lr: Positive = 3e-4  # Adam's step size for the actor
+    critic_lr: Positive = 3e-4  # Adam's step size for the critics
+    tau: Fraction = 0.005  # share of the way that the target critics move with each of their updates
+    value_lr: Positive = 3e-4  # offline: Adam's step size for V
+    vanilla: bool = True  # offline: fit V with IQL's expectile loss; otherwise with XQL's Gumbel loss
+    expectile: Fraction = 0.8  # offline: the expectile of Q that V learns
+    loss_temp: Positive = 1.0  # offline: beta, which divides advantages in the actor's weights and in the Gumbel loss
+    max_clip: Positive = 7.0  # offline: limit on the Gumbel loss's exponent
+    double_q: bool = True  # offline: use the lower of both target critics; otherwise the first
+    dropout_rate: ProperFraction | None = None  # offline: share of the actor's units that each update drops
+    opt_decay_schedule: Literal["cosine", "none"] = "cosine"  # offline: how the actor's step size falls
+    critic_warmup: Count = 2500  # online: env steps at first in which only the critics learn
+    symmetric: bool = True  # online: draw half of each batch from the whole dataset
+    preload: Count = 0  # online: random transitions of the dataset that count as part of the buffer
+    buffer_size: PositiveInt = 1_000_000  # online: env steps that the replay buffer keeps
+    noise_scale: NonNegative = 0.2  # online: standard deviation of exploration and smoothing; actions span [-1, 1]
+    max_noise: NonNegative = 0.5  # online: limit on that noise, in the same unit
+    double_q_online: bool = True  # online: bootstrap from min Q at the anchor's action, not a random Q at the actor's
+    update_freq: PositiveInt = 2  # online: critic steps per step of the actor and the targets
+    lmbda: NonNegative = 2.5  # online: weight of Q, in units of its mean size, in the actor's loss
+    tau_actor: Fraction = 0.005  # online: share of the way that the anchor moves towards the actor with each actor step
+    temp_online: NonNegative = 1.0  # online: alpha, the weight of the distance to the anchor, at the hand-over
+    decay_speed: NonNegative = 0.9  # online: share of that weight that is gone by the last step
+    min_temp_online: NonNegative = 0.0  # online: the least weight
+    entropy_backup: bool = True  # online: charge the distance to the anchor in the critics' target too
 
-    seed: Seed = 1
-    """seeds the networks, the noise and the env"""
-    exp_name: str = Path(__file__).stem
-    """names the run's folder and its model file"""
-    run_dir: str | None = None
-    """the run's folder; by default a new one under runs/"""
-    resume: bool = False
-    """continue the run in --run-dir, or start it if there is none"""
-    checkpoint_frequency: Count = 25_000
-    """steps between checkpoints; 0 saves only on a signal and at the end"""
-    init_from: str | None = None
-    """start from this run folder's offline result, or from this model file"""
-    evaluate: str | None = None
-    """do not train: play this run folder or model file, and print the returns as JSON"""
-    record_dataset: str | None = None
-    """with --evaluate: write the episodes as a Minari dataset with this id, such as hopper/mine-v0"""
-    record_noise: NonNegative = 0.0
-    """standard deviation of noise on the recorded actions, in half-widths of each action's range"""
-    eval_frequency: Count = 5000
-    """steps between greedy evaluations; 0 evaluates only at the hand-over and at the end"""
-    eval_episodes: PositiveInt = 10
-    """episodes per evaluation"""
-    capture_video: bool = False
-    """film the first episode of each evaluation"""
-    save_model: bool = True
-    """write the final model into the run's folder"""
-    track: bool = False
-    """log to Weights & Biases too"""
-    wandb_project_name: str = "cleanRL"
-    """the wandb project"""
-    wandb_entity: str | None = None
-    """the wandb user or team; by default your own"""
-    upload_model: bool = False
-    """push the model, a card and a video to a public Hugging Face repository"""
-    hf_entity: str | None = ""
-    """the Hugging Face user or organisation; by default your own"""
+    seed: Seed = 1  # seeds the networks, the noise and the env
+    exp_name: str = Path(__file__).stem  # names the run's folder and its model file
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    checkpoint_frequency: Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
+    init_from: str | None = None  # start from this run folder's offline result, or from this model file
+    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
+    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
+    eval_frequency: Count = 5000  # steps between greedy evaluations; 0 evaluates only at the hand-over and at the end
+    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    save_model: bool = True  # write the final model into the run's folder
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "cleanRL"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team; by default your own
+    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
@@ -233,8 +178,12 @@ def policy_action(actor: Params, obs: jax.Array, args: Args) -> Any:
     return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)[0]
 
 
-def predict(critic: Params, *inputs: jax.Array, args: Args) -> Any:
-    return Critic(args).apply(critic, *inputs)
+def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> Any:
+    return Critic(args).apply(critic, obs, action)
+
+
+def state_value(value: Params, obs: jax.Array, args: Args) -> Any:
+    return Critic(args).apply(value, obs)
 
 
 def prepare(state: State, batch: Batch, args: Args) -> Batch:
@@ -245,7 +194,7 @@ def prepare(state: State, batch: Batch, args: Args) -> Batch:
 
 def value_loss(value: Params, obs: jax.Array, q: jax.Array, args: Args) -> jax.Array:
     """Fits V to the upper part of Q over the dataset's actions. Every term has shape (batch,)."""
-    delta = q - predict(value, obs, args=args)
+    delta = q - state_value(value, obs, args)
     if args.vanilla:
         return jnp.mean(jnp.where(delta > 0, args.expectile, 1 - args.expectile) * delta**2)
     z = jnp.minimum(delta / args.loss_temp, args.max_clip)
@@ -265,7 +214,7 @@ def critic_loss(critics: Params, batch: Batch, next_value: jax.Array, args: Args
     """Both critics' mean squared error. The phases differ only in `next_value`, of shape (batch,)."""
     # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
     target = batch.reward + args.gamma * (1 - batch.terminated) * next_value
-    q = jnp.stack([predict(critic, batch.obs, batch.action, args=args) for critic in critics])
+    q = jnp.stack([q_value(critic, batch.obs, batch.action, args) for critic in critics])
     loss = jnp.mean((q - target) ** 2)
     return loss, {"losses/critic_loss": loss, "charts/mean_value": q.mean()}
 
@@ -275,7 +224,7 @@ def online_next_value(state: State, next_obs: jax.Array, noise: Any, pick: Any, 
     action, anchor = policy_action(state.actor, next_obs, args), policy_action(state.actor_target, next_obs, args)
     smoothing = jnp.clip(args.noise_scale * noise, -args.max_noise, args.max_noise)
     next_action = jnp.clip((anchor if args.double_q_online else action) + smoothing, -1, 1)
-    q = jnp.stack([predict(target, next_obs, next_action, args=args) for target in state.critic_targets])
+    q = jnp.stack([q_value(target, next_obs, next_action, args) for target in state.critic_targets])
     penalty = alpha * jnp.mean((action - anchor) ** 2, axis=-1) if args.entropy_backup else 0
     return (q.min(0) if args.double_q_online else q[pick]) - penalty
 
@@ -283,7 +232,7 @@ def online_next_value(state: State, next_obs: jax.Array, noise: Any, pick: Any, 
 def online_actor_loss(actor: Params, state: State, obs: jax.Array, alpha: Any, args: Args) -> tuple[jax.Array, dict]:
     """-lambda Q_1(s, pi(s)) + alpha (pi(s) - anchor(s))^2, where lambda takes out the scale of Q."""
     action = policy_action(actor, obs, args)
-    q = predict(state.critics[0], obs, action, args=args)
+    q = q_value(state.critics[0], obs, action, args)
     distance = jnp.mean((action - policy_action(state.actor_target, obs, args)) ** 2)
     loss = -jax.lax.stop_gradient(args.lmbda / (jnp.abs(q).mean() + 1e-6)) * q.mean() + alpha * distance
     return loss, {"losses/actor_loss": loss, "losses/regularizer": distance}
@@ -304,17 +253,17 @@ def offline_step(state: State, batch_and_progress: tuple, args: Args) -> tuple[S
     """V, then the actor, the critics and their targets. `progress` is the share of the offline phase that is done."""
     batch, progress = batch_and_progress
     batch, (key, dropout_key) = prepare(state, batch, args), jax.random.split(state.key)
-    q1, q2 = (predict(target, batch.obs, batch.action, args=args) for target in state.critic_targets)
+    q1, q2 = (q_value(target, batch.obs, batch.action, args) for target in state.critic_targets)
     q = jnp.minimum(q1, q2) if args.double_q else q1
     v_loss, grads = jax.value_and_grad(value_loss)(state.value, batch.obs, q, args)
     value, value_optimizer = adam_step(state.value, grads, state.value_optimizer, args.value_lr)
 
-    advantage = q - predict(value, batch.obs, args=args)
+    advantage = q - state_value(value, batch.obs, args)
     pi_loss, grads = jax.value_and_grad(offline_actor_loss)(state.actor, batch, advantage, dropout_key, args)
     decay = (1 + jnp.cos(jnp.pi * progress)) / 2 if args.opt_decay_schedule == "cosine" else 1
     actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, args.actor_lr * decay)
 
-    state, metrics = critic_step(state, batch, predict(value, batch.next_obs, args=args), args)
+    state, metrics = critic_step(state, batch, state_value(value, batch.next_obs, args), args)
     state = state._replace(value=value, value_optimizer=value_optimizer, actor=actor, actor_optimizer=actor_optimizer)
     targets = optax.incremental_update(state.critics, state.critic_targets, args.tau)
     metrics |= {"losses/value_loss": v_loss, "losses/offline_actor_loss": pi_loss}
@@ -379,10 +328,11 @@ def train(args: Args) -> dict[str, Any]:
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
     spread = max(np.ptp(dataset.returns), abs(dataset.returns.mean()) / 4)  # an expert's returns are nearly equal
-    state = init_state(args, env)._replace(reward_scale=jnp.float32(args.reward_scale or 1000 / (spread or 1000)))
-    state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
+    obs_moments = dataset.obs_moments() if args.normalize_obs else None
+    state = init_state(args, env)._replace(obs_moments=obs_moments, reward_scale=jnp.float32(1000 / (spread or 1000)))
     if args.init_from and not has_checkpoint(args):
-        state = load_model(state, offline_result(args.init_from), args)
+        state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know
+    state = state._replace(reward_scale=jnp.float32(args.reward_scale or state.reward_scale))
     print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
 
     evaluator = Evaluator(args, build_env, greedy)
@@ -390,9 +340,8 @@ def train(args: Args) -> dict[str, Any]:
         step, state = run.restore(state, dataset=dataset, buffer=buffer, env=env, rng=rng)
         while step < args.offline_steps:
             progress = np.arange(step, min(step + UPDATES_PER_CALL, args.offline_steps)) / args.offline_steps
-            state, metrics = offline_update(
-                state, dataset.sample(rng, (len(progress), args.batch_size)), progress, args
-            )
+            batches = dataset.sample(rng, (len(progress), args.batch_size))
+            state, metrics = offline_update(state, batches, progress, args)
             step += len(progress)
             run.log(step, metrics)
             run.evaluate_if_due(step, state)
@@ -415,9 +364,8 @@ def train(args: Args) -> dict[str, Any]:
                 run.log_episode(step, info)
                 obs, _ = env.reset()
 
-            alpha = max(
-                args.temp_online * (1 - args.decay_speed * (t - 1) / args.total_timesteps), args.min_temp_online
-            )
+            remaining = 1 - args.decay_speed * (t - 1) / args.total_timesteps
+            alpha = max(args.temp_online * remaining, args.min_temp_online)
             due = t % args.update_freq == 0
             batch = mixed_batch(dataset, preloaded, buffer, rng, args)
             state, metrics = online_update(state, batch, alpha, due, due and t > args.critic_warmup, args)
@@ -432,18 +380,14 @@ def model_of(state: State) -> list:
     return [state.actor, state.critics, state.value, state.obs_moments, state.reward_scale]
 
 
-MODEL_SETTINGS = "env_id env_kwargs hidden_dims layernorm normalize_obs gamma reward_shift".split()  # noqa: SIM905
-
-
 def save_model(state: State, args: Args) -> bytes:
     return to_bytes([{name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state)])
 
 
-def load_model(state: State, path: str | Path, args: Args) -> State:
-    """The critics keep the reward scale that they learnt with, unless --reward-scale is given."""
+def load_model(state: State, path: str | Path) -> State:
     actor, critics, value, obs_moments, reward_scale = restore_model(path, like=model_of(state), has_settings=True)
     state = state._replace(actor=actor, critics=critics, value=value, critic_targets=jax.tree.map(jnp.copy, critics))
-    return state._replace(obs_moments=obs_moments, reward_scale=jnp.float32(args.reward_scale or reward_scale))
+    return state._replace(obs_moments=obs_moments, reward_scale=reward_scale)
 
 
 def model_settings(path: str | Path) -> dict[str, Any]:
@@ -454,15 +398,15 @@ def load_policy(path: str | Path, **overrides: Any) -> Policy:
     """A saved policy, from the env's own observation to its own action."""
     args = saved_args(Args, model_settings, path, **overrides)
     env = build_env(args)
-    return unwrap_policy(greedy(load_model(init_state(args, env), path, args), args, env), env)
+    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
 
 
 @plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, aliases={"discount": "gamma"}, with_init_from={"offline_steps": 0})
+    args = parse_args(Args, model_settings, aliases=ALIASES, with_init_from={"offline_steps": 0})
     if args.evaluate:
         with build_env(args) as env:
-            state = load_model(init_state(args, env), args.evaluate, args)
+            state = load_model(init_state(args, env), args.evaluate)
         Evaluator(args, build_env, greedy).report(state, __file__)
     else:
         train(args)
