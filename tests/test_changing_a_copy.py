@@ -121,6 +121,20 @@ def test_imports_run_one_way():
                 assert module not in ("utils.launch", "evals.report", "evals.check"), path
 
 
+def test_the_scripts_share_their_run_flags_and_their_order():
+    texts = {script: (ROOT / f"{script}.py").read_text() for script in SHORT}
+    common = ["Args", "build_env", "Actor", "State", "init_state", "act", "greedy", "train"]
+    common += ["model_of", "save_model", "load_model", "model_settings", "load_policy", "main"]
+    run_flags = {}
+    for script, text in texts.items():
+        assert [name for name in re.findall(r"^(?:def|class) (\w+)", text, re.MULTILINE) if name in common] == common
+        run_flags[script] = re.findall(
+            r"^    (\w+): ", text[text.index("    seed: ") : text.index("def build_env")], re.M
+        )
+    for flags in run_flags.values():
+        assert flags == [name for name in run_flags[TD3] if name in flags]
+
+
 def test_the_docs_list_exactly_the_helpers_that_scripts_import():
     table = (ROOT / "docs/architecture.md").read_text().split("## Public helpers")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(\S+)` \|([^|]*)\|", table, re.MULTILINE)

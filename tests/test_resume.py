@@ -54,7 +54,7 @@ def test_each_signal_saves_and_the_printed_command_continues_exactly():
 
 
 LONGER = {
-    TD3: "--total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
+    TD3: "--preset fast --total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
     SAC: "--total-timesteps 2500 --buffer-size 500",
     PPO: "--total-timesteps 6400",
     O2O: "--total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
@@ -207,9 +207,9 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
 def test_an_edited_script_is_warned_of_and_refused_if_its_shapes_differ():
     call(TD3, DRIFT, "--run-dir run")
     longer = "--resume --run-dir run --total-timesteps 200"
-    narrow = edited_copy(TD3, "narrow.py", ("nn.Dense(256)(obs)", "nn.Dense(64)(obs)"))
+    narrow = edited_copy(TD3, "narrow.py", ("nn.Dense(size)", "nn.Dense(size // 4)"))
     assert "its shape is (256,) there and (64,) here" in run(narrow, longer, code=1)
-    smooth = edited_copy(TD3, "smooth.py", ("nn.relu(nn.Dense(256)(obs))", "nn.elu(nn.Dense(256)(obs))"))
+    smooth = edited_copy(TD3, "smooth.py", ("nn.relu", "nn.elu"))
     assert "differs from the run's own copy" in run(smooth, "--evaluate run")
     assert "differs from the run's own copy" in run(smooth, longer)
     assert sorted(path.name for path in Path("run").glob("*.py")) == ["smooth.v2-from-step-100.py", f"{TD3}.py"]

@@ -55,7 +55,7 @@ def test_losses_and_updated_parameters_match_stable_baselines3(monkeypatch):
             *(3 * rng.normal(size=s).astype("f") for s in shapes), rng.integers(2, size=(2, 32)).astype("f")
         )
         noises = np.array(jax.random.normal(jax.random.split(state.key)[1], batches.action.shape))
-        state, metrics = td3.update(state, batches, args)
+        state, metrics = td3.update(state, batches, args.learning_rate, args)
 
         for d in range(2):
             obs, action, reward, next_obs, terminated = (torch.tensor(field[d]) for field in batches[:5])

@@ -1,6 +1,7 @@
-"""Resolves a script's `Args` once: its defaults, then what a run or a model saved, then what was typed."""
+"""Resolves a script's `Args` once: its defaults, a preset, what a run or a model saved, and last what was typed."""
 
 import dataclasses
+import functools
 import io
 import os
 import re
@@ -14,12 +15,31 @@ import tyro
 
 from utils import folder
 from utils.errors import UserError
-from utils.ranges import check_ranges
-from utils.spelling import parse_pairs, respell
+from utils.ranges import check_ranges, flag
+from utils.spelling import parse_pairs, respell, spell
 
 ArgsT = TypeVar("ArgsT")
 ModelSettings = Callable[[str | Path], dict[str, Any]]
 """Reads, from the model at a path, the flags that it was built with."""
+
+
+def with_presets(presets: Mapping[str, Mapping[str, Any]]) -> Callable[[type[ArgsT]], type[ArgsT]]:
+    """Make `Args(preset=NAME)` take that preset's values for the fields that are not given."""
+
+    def decorate(args_type: Any) -> Any:
+        plain_init = args_type.__init__
+
+        @functools.wraps(plain_init)
+        def init(self: Any, *positional: Any, **given: Any) -> None:
+            name = given.get("preset")
+            if name is not None and name not in presets:
+                raise UserError(f"there is no preset {name!r}; choose from {', '.join(presets)}")
+            plain_init(self, *positional, **{**(presets[name] if name else {}), **given})
+
+        args_type.__init__, args_type.presets = init, presets
+        return args_type
+
+    return decorate
 
 
 def parse_args(
@@ -35,9 +55,12 @@ def parse_args(
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
-        tyro.cli(args_type, args=["--help"], description=sys.modules[args_type.__module__].__doc__)
+        tyro.cli(args_type, args=["--help"], description=_description(args_type, aliases or {}))
     typed = respell(argv, args_type, aliases or {})
     args = _parse(args_type, typed, {})
+    preset = {"preset": args.preset} if "preset" in typed else {}
+    if preset:
+        args = _parse(args_type, typed, preset)
 
     if args.evaluate:
         if args.resume or args.init_from:
@@ -52,7 +75,7 @@ def parse_args(
         # An agent starts a preempted run again with no sign but the same id, so the id names the folder.
         run_dir = args.run_dir or str(folder.default_path(args, os.environ["WANDB_RUN_ID"]))
         implied = {"track": True, "resume": True, "run_dir": run_dir}
-        args = _parse(args_type, typed, implied)
+        args = _parse(args_type, typed, preset | implied)
     if args.resume and not args.run_dir:
         raise UserError("--resume needs --run-dir, the folder of the run to continue")
 
@@ -68,7 +91,8 @@ def parse_args(
         task = {
             name: source[name] for name in ("env_id", "env_kwargs", "dataset", "reference_scores") if name in source
         }
-        args = _parse(args_type, typed, task | model_settings(args.init_from) | dict(with_init_from or {}) | implied)
+        saved = task | model_settings(args.init_from) | dict(with_init_from or {})
+        args = _parse(args_type, typed, preset | saved | implied)
     return args
 
 
@@ -76,6 +100,16 @@ def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str 
     """The `Args` that rebuild the model at `path` and its env."""
     saved = _saved_for_playing(path, model_settings, "env_id" in overrides)
     return _with_values(args_type, _for_env(saved, overrides.get("env_id")) | overrides)
+
+
+def _description(args_type: Any, aliases: Mapping[str, str]) -> str:
+    """The top of `--help`: the script's docstring, what each preset stands for, and the flags' other names."""
+    paragraphs = [(sys.modules[args_type.__module__].__doc__ or "").strip()]
+    for name, values in getattr(args_type, "presets", {}).items():
+        paragraphs.append(f"The preset {name} stands for: {' '.join(spell(*pair) for pair in values.items())}")
+    if aliases:
+        paragraphs.append(", ".join(f"{flag(alias)} is {flag(name)}" for alias, name in aliases.items()) + ".")
+    return "\n\n".join(paragraphs)
 
 
 def _saved_for_playing(path: str | Path, model_settings: ModelSettings, env_given: bool) -> dict[str, Any]:

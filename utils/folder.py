@@ -155,8 +155,11 @@ def frozen(value: Any) -> Any:
 
 
 def check_same_run(args: Any, config: dict[str, Any]) -> None:
-    for name, value in json.loads(json.dumps(dataclasses.asdict(args), default=str)).items():
-        saved = config["args"].get(name, value)
+    # A flag that is newer than the run counts as having had its default.
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    given, defaults = json.loads(json.dumps([dataclasses.asdict(args), defaults], default=str))
+    for name, value in given.items():
+        saved = config["args"].get(name, defaults[name])
         differs = parse_pairs(saved) != parse_pairs(value) if name == "env_kwargs" else saved != value
         # A dataset may move, since the checkpoint holds its fingerprint.
         if differs and name not in STEERING_FLAGS | {"dataset"}:

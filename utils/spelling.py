@@ -54,6 +54,13 @@ def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) ->
     return typed
 
 
+def spell(name: str, value: Any) -> str:
+    """A field's value as a person would type it."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return " ".join([flag(name), *map(str, value if isinstance(value, tuple) else [value])])
+
+
 def group(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Each flag with the values that follow it."""
     groups: list[tuple[str, list[str]]] = []

@@ -1,0 +1,130 @@
+"""`--preset fast`: that it is only values for flags, and the maths of those flags."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from driving import SHORT, TD3, call, last_json, model_path, outcome, refusal, results, words
+from gymnasium.spaces import Box
+
+import td3_continuous_action_jax as td3
+from utils.buffer import ReplayBuffer
+from utils.errors import UserError
+from utils.flags import parse_args
+
+FAST = td3.PRESETS["fast"]
+
+
+def parse(*flags):
+    return parse_args(td3.Args, td3.model_settings, words(*flags))
+
+
+def saved_flags(run_dir):
+    return json.loads(Path(run_dir, "config.json").read_text())["args"]
+
+
+def test_the_flags_that_help_shows_are_the_preset(capsys):
+    with pytest.raises(SystemExit):
+        call(TD3, "--help")
+    shown = capsys.readouterr().out.split("fast stands for:")[1].split("\n\n")[0]
+    assert dataclasses.replace(parse(shown), preset="fast") == parse("--preset fast") == td3.Args(preset="fast")
+    assert parse(shown) == td3.Args(**FAST) != td3.Args()
+
+
+@pytest.mark.parametrize("flags", ["--preset fast {}", "{} --preset=fast"])
+def test_a_typed_flag_wins_even_if_it_is_the_plain_default(flags):
+    given = {"batch_size": 256, "normalize_obs": False}
+    args = parse(flags.format("--batch-size 256 --no-normalize-obs"))
+    assert args == td3.Args(preset="fast", **given)
+    assert dataclasses.asdict(args).items() >= (FAST | given).items()
+
+
+def test_a_sweep_keeps_the_preset(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "run")
+    assert dataclasses.asdict(parse("--preset=fast --tau=0.5")).items() >= (FAST | {"tau": 0.5}).items()
+
+
+def test_an_unknown_preset_is_refused():
+    assert "fast" in refusal(TD3, "--preset quick")
+    with pytest.raises(UserError, match="choose from fast"):
+        td3.Args(preset="quick")
+
+
+@pytest.mark.slow
+def test_a_run_stores_the_values_and_its_model_stands_alone(capsys):
+    call(TD3, SHORT[TD3], "--preset fast --run-dir run")
+    assert saved_flags("run").items() >= {"preset": "fast", "n_step": FAST["n_step"], "batch_size": 16}.items()
+    assert parse("--preset fast --resume --run-dir run --total-timesteps 400").batch_size == 16
+
+    alone = model_path("run").rename("alone.cleanrl_model")
+    call(TD3, "--eval-episodes 2 --evaluate", alone)
+    assert last_json(capsys.readouterr().out)["returns"] == results("run")["eval_returns"]
+    tuned = parse("--init-from", alone)
+    assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", 1)
+
+
+@pytest.mark.slow
+def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them():
+    call(TD3, SHORT[TD3], "--run-dir unbroken")
+    call(TD3, SHORT[TD3], "--run-dir run --total-timesteps 200")
+    config = json.loads(Path("run/config.json").read_text())
+    for name in ("preset", "anneal_lr", "hidden_sizes", "critic_activation", "n_step", "updates_per_step"):
+        del config["args"][name]
+    Path("run/config.json").write_text(json.dumps(config))
+
+    resume = "--resume --run-dir run --total-timesteps 300"
+    assert "--preset cannot change" in refusal(TD3, resume, "--preset fast")
+    assert "--n-step cannot change" in refusal(TD3, resume, "--n-step 3")
+    call(TD3, resume)
+    assert outcome("run")[:2] == outcome("unbroken")[:2]
+    tuned = parse("--preset fast --init-from run")  # the model fixes the networks, and the preset the rest
+    assert (tuned.hidden_sizes, tuned.normalize_obs, tuned.tau) == ((256, 256), False, FAST["tau"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_n_step_targets_stop_at_an_episodes_end_and_at_the_newest_row(seed):
+    rng = np.random.default_rng(seed)
+    args = td3.Args(gamma=0.8, n_step=int(rng.integers(1, 6)))
+    buffer = ReplayBuffer(int(rng.integers(1, 40)), Box(0, 99, (2,)), Box(-1, 1, (1,)))
+    history = []
+    for episode in range(6):
+        length, falls = rng.integers(1, 8), rng.random() < 0.5
+        for t in range(length):
+            history.append((episode, rng.normal(), t + 1, falls and t == length - 1))
+            buffer.add([episode, t], [0], history[-1][1], [episode, t + 1], history[-1][3])
+
+    kept = np.arange(len(history))[-buffer.capacity :]
+    batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args)
+    seen = batch.reward + args.gamma * (1 - batch.terminated) * batch.next_obs[:, 1]  # taking Q'(s) to be its time
+    for first, target in zip(kept, seen, strict=True):
+        rows = [row for row in history[first : first + args.n_step] if row[0] == history[first][0]]
+        _, _, time, fell = rows[-1]
+        expected = sum(0.8**k * row[1] for k, row in enumerate(rows)) + 0.8 ** len(rows) * time * (not fell)
+        assert target == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("rate", "critic_steps"), [(0.25, 50), (1, 200), (3, 600)])
+def test_updates_per_step_counts_critic_steps_after_the_warm_up(rate, critic_steps):
+    call(TD3, SHORT[TD3], "--hidden-sizes 8 --run-dir run --updates-per-step", rate)
+    with np.load("run/checkpoint.npz") as saved:
+        counts = [saved[f"state/{network}_optimizer/0/count"] for network in ("critic", "actor")]
+    assert counts == [critic_steps, critic_steps // 2]
+
+
+@pytest.mark.slow
+def test_annealing_scales_adams_first_step():
+    """Adam's first step moves a bias from 0 by the step size, which has fallen by 3/4 at step 4 of 4."""
+    flags = "--total-timesteps 4 --learning-starts 3 --policy-frequency 1 --learning-rate 0.01 --hidden-sizes 8"
+    call(TD3, SHORT[TD3], flags, "--anneal-lr --run-dir run")
+    with np.load("run/checkpoint.npz") as saved:
+        biases = [saved[f"state/{network}/params/Dense_1/bias"] for network in ("actor", "critics/0")]
+    np.testing.assert_allclose(np.abs(biases), 0.01 / 4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_learns_pendulum():
+    call(TD3, "--preset fast --env-id Pendulum-v1 --total-timesteps 20000 --run-dir run")
+    assert results("run")["mean_return"] > -250
