@@ -82,7 +82,7 @@ class Args:
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
     resume: bool = False  # continue the run in --run-dir, or start it if there is none
     checkpoint_frequency: Count = 25_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the weights in this run folder or model file; warm-up then acts with them
+    init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
     eval_episodes: PositiveInt = 10  # episodes per evaluation

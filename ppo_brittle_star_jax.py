@@ -5,7 +5,8 @@ Schulman, Wolski, Dhariwal, Radford and Klimov, "Proximal Policy Optimization Al
     python ppo_brittle_star_jax.py --env-id BrittleStarDirected-v0
 
 Observations and rewards are normalised, as in the authors' code. The defaults are tuned for the brittle
-star; docs/brittle-star.md has flags for Hopper.
+star, whose other tasks are BrittleStarUndirected-v0 and BrittleStarLightEscape-v0. docs/brittle-star.md
+has flags for Hopper.
 """
 
 import math
@@ -39,7 +40,7 @@ MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "n
 
 @dataclass(frozen=True)
 class Args:
-    env_id: str = "BrittleStarDirected-v0"  # or ...Undirected-v0, ...LightEscape-v0, a Gymnasium id, my_module:Name-v0
+    env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
     segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
@@ -70,7 +71,7 @@ class Args:
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
     resume: bool = False  # continue the run in --run-dir, or start it if there is none
     checkpoint_frequency: Count = 250_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the weights and observation statistics in this run folder or model file
+    init_from: str | None = None  # start from the networks and env of this run or model file
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]

@@ -4,9 +4,9 @@ Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-
 
     python td3_continuous_action_jax.py --env-id Hopper-v4
 
-Sizes and rates are those of the authors' code and of CleanRL, not of the paper's table. The policy and
-the targets change only every d steps, so the d critic steps in between wait and run with the actor's
-step, as one compiled call. `--preset fast` swaps the 2018 settings for ones that learn sooner on a CPU.
+Where the paper's sizes and rates differ from the authors' code, the defaults follow the code, as CleanRL's do.
+`--preset fast` swaps them for ones that learn sooner on a CPU. The actor and the targets change only once in
+d = --policy-frequency critic steps, so those wait and run with the actor's step, as one compiled call.
 """
 
 from collections.abc import Callable
@@ -56,7 +56,7 @@ MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_sizes", "critic_activation", "
 class Args:
     env_id: str = "Hopper-v4"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
-    preset: Literal["fast"] | None = None  # other defaults, as listed above; a typed flag wins over them
+    preset: Literal["fast"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: PositiveInt = 1_000_000  # env steps to train for
     learning_rate: Positive = 3e-4  # Adam's step size, for the actor and the critics
     anneal_lr: bool = False  # lower the step size linearly to 0 over the run
@@ -73,14 +73,14 @@ class Args:
     hidden_sizes: tuple[PositiveInt, ...] = (256, 256)  # widths of the layers in every network
     critic_activation: Literal["relu", "silu"] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
-    updates_per_step: Positive = 1.0  # critic steps per env step; may be below 1
+    updates_per_step: Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
     resume: bool = False  # continue the run in --run-dir, or start it if there is none
     checkpoint_frequency: Count = 100_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the weights in this run folder or model file; warm-up then acts with them
+    init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
@@ -199,20 +199,6 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: An
     return optax.apply_updates(params, updates), optimizer
 
 
-def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
-    """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
-    reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step - 1):
-        following = (last + 1) % len(buffer)
-        # After a reset, and after the newest row, the following row starts somewhere else.
-        goes_on = (buffer["obs"][following] == buffer["next_obs"][last]).all(-1) & (buffer["terminated"][last] == 0)
-        last, weight = np.where(goes_on, following, last), np.where(goes_on, args.gamma * weight, weight)
-        reward = reward + goes_on * weight * buffer["reward"][last]
-    # A discount acts as a chance of termination, so `td_target` needs no other change.
-    terminated = 1 - weight * (1 - buffer["terminated"][last])
-    return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
-
-
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
@@ -243,6 +229,20 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
         key=key,
     )
     return state, metrics
+
+
+def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
+    """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
+    reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
+    for _ in range(args.n_step - 1):
+        following = (last + 1) % len(buffer)
+        # After a reset, and after the newest row, the following row starts somewhere else.
+        goes_on = (buffer["obs"][following] == buffer["next_obs"][last]).all(-1) & (buffer["terminated"][last] == 0)
+        last, weight = np.where(goes_on, following, last), np.where(goes_on, args.gamma * weight, weight)
+        reward = reward + goes_on * weight * buffer["reward"][last]
+    # A discount acts as a chance of termination, so `td_target` needs no other change.
+    terminated = 1 - weight * (1 - buffer["terminated"][last])
+    return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
 
 
 @partial(jax.jit, static_argnames="args")
@@ -311,7 +311,7 @@ def model_of(state: State) -> list:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    """With CleanRL's networks, the file has CleanRL's layout: the weights alone."""
+    """With CleanRL's networks, the file has CleanRL's layout: no settings, only `model_of`."""
     settings = {name: getattr(args, name) for name in MODEL_SETTINGS}
     return to_bytes(model_of(state) if CLEANRL_NETWORKS.items() <= settings.items() else [settings, model_of(state)])
 

@@ -31,6 +31,9 @@ def test_the_flags_that_help_shows_are_the_preset(capsys):
     shown = capsys.readouterr().out.split("fast stands for:")[1].split("\n\n")[0]
     assert dataclasses.replace(parse(shown), preset="fast") == parse("--preset fast") == td3.Args(preset="fast")
     assert parse(shown) == td3.Args(**FAST) != td3.Args()
+    with pytest.raises(SystemExit):
+        call(TD3, "--preset fast --help")
+    assert "silu)" in capsys.readouterr().out  # as the default
 
 
 @pytest.mark.parametrize("flags", ["--preset fast {}", "{} --preset=fast"])
@@ -67,7 +70,7 @@ def test_a_run_stores_the_values_and_its_model_stands_alone(capsys):
 
 
 @pytest.mark.slow
-def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them():
+def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them(capsys):
     call(TD3, SHORT[TD3], "--run-dir unbroken")
     call(TD3, SHORT[TD3], "--run-dir run --total-timesteps 200")
     config = json.loads(Path("run/config.json").read_text())
@@ -82,6 +85,7 @@ def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them():
     assert outcome("run")[:2] == outcome("unbroken")[:2]
     tuned = parse("--preset fast --init-from run")  # the model fixes the networks, and the preset the rest
     assert (tuned.hidden_sizes, tuned.normalize_obs, tuned.tau) == ((256, 256), False, FAST["tau"])
+    assert "overrules the preset with --no-normalize-obs --hidden-sizes 256 256" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import tyro
 
 from utils import folder
-from utils.errors import UserError
+from utils.errors import UserError, warn
 from utils.ranges import check_ranges, flag
 from utils.spelling import parse_pairs, respell, spell
 
@@ -55,7 +56,7 @@ def parse_args(
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
-        tyro.cli(args_type, args=["--help"], description=_description(args_type, aliases or {}))
+        _show_help(args_type, argv, aliases or {})
     typed = respell(argv, args_type, aliases or {})
     args = _parse(args_type, typed, {})
     preset = {"preset": args.preset} if "preset" in typed else {}
@@ -92,7 +93,10 @@ def parse_args(
             name: source[name] for name in ("env_id", "env_kwargs", "dataset", "reference_scores") if name in source
         }
         saved = task | model_settings(args.init_from) | dict(with_init_from or {})
-        args = _parse(args_type, typed, preset | saved | implied)
+        wanted, args = args, _parse(args_type, typed, preset | saved | implied)
+        names = getattr(args, "presets", {}).get(preset.get("preset"), ())
+        if kept := [spell(name, saved[name]) for name in names if getattr(args, name) != getattr(wanted, name)]:
+            warn(f"the model overrules the preset with {' '.join(kept)}")
     return args
 
 
@@ -102,14 +106,18 @@ def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str 
     return _with_values(args_type, _for_env(saved, overrides.get("env_id")) | overrides)
 
 
-def _description(args_type: Any, aliases: Mapping[str, str]) -> str:
-    """The top of `--help`: the script's docstring, what each preset stands for, and the flags' other names."""
-    paragraphs = [(sys.modules[args_type.__module__].__doc__ or "").strip()]
+def _show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> None:
+    """Above the flags stand the script's docstring, what each preset stands for, and the flags' other names."""
+    notes, chosen = [], {}
     for name, values in getattr(args_type, "presets", {}).items():
-        paragraphs.append(f"The preset {name} stands for: {' '.join(spell(*pair) for pair in values.items())}")
+        notes.append(f"The preset {name} stands for: {' '.join(spell(*pair) for pair in values.items())}")
+        if {name, f"--preset={name}"} & set(argv):
+            chosen = {"preset": name}
     if aliases:
-        paragraphs.append(", ".join(f"{flag(alias)} is {flag(name)}" for alias, name in aliases.items()) + ".")
-    return "\n\n".join(paragraphs)
+        notes.append(f"Aliases: {', '.join(f'{flag(alias)} for {flag(name)}' for alias, name in aliases.items())}")
+    docstring = (sys.modules[args_type.__module__].__doc__ or "").strip()
+    description = "\n\n".join([docstring, *(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)])
+    tyro.cli(args_type, args=["--help"], default=args_type(**chosen), description=description)
 
 
 def _saved_for_playing(path: str | Path, model_settings: ModelSettings, env_given: bool) -> dict[str, Any]:

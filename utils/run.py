@@ -177,7 +177,9 @@ class Run(Generic[StateT]):
         self._signals.release()  # nothing is left to lose
 
         video = self._video(step) if self._video(step).exists() else None
-        print(f"greedy return {means['mean_return']:.4g} ± {pstdev(returns):.3g} over {len(returns)} episodes")
+        print(
+            f"greedy return {means['mean_return']:.4g} (standard deviation {pstdev(returns):.3g}, n = {len(returns)})"
+        )
         print(f"results, checkpoint and TensorBoard logs: {self.dir}")
         if self.args.save_model:
             print(f"model: {self.dir / self._model_name}")
