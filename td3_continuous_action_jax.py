@@ -5,8 +5,10 @@ Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-
     python td3_continuous_action_jax.py --env-id Hopper-v4
 
 Where the paper's sizes and rates differ from the authors' code, the defaults follow the code, as CleanRL's do.
-`--preset fast` swaps them for ones that learn sooner on a CPU. The actor and the targets change only once in
-d = --policy-frequency critic steps, so those wait and run with the actor's step, as one compiled call.
+With --preset fast, they give way to ones that learn sooner on a CPU.
+
+The actor and the targets change only once in d = --policy-frequency critic steps.
+Those steps therefore wait and run with the actor's, as one compiled call.
 """
 
 from collections.abc import Callable
