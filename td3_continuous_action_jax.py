@@ -331,7 +331,7 @@ def model_settings(path: str | Path) -> dict[str, Any]:
 
 
 def load_policy(path: str | Path, **overrides: Any) -> Policy:
-    """A saved policy, from the env's own observation to its own action. A lone model file needs `env_id=...`."""
+    """A saved policy, from the env's own observation to its own action. CleanRL's layout alone needs `env_id`."""
     args = saved_args(Args, model_settings, path, **overrides)
     env = build_env(args)
     return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)

@@ -1,4 +1,4 @@
-"""What the preset's benchmarks share: a script's training returns against the clock, on one core."""
+"""Records and reads a script's training returns against the clock, on one core."""
 
 import json
 import subprocess
