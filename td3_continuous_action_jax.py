@@ -37,7 +37,7 @@ from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 PRESETS = {
     "fast": {
         "learning_starts": 5000,
-        "buffer_size": 100_000,
+        "buffer_size": 300_000,
         "batch_size": 64,
         "learning_rate": 2e-3,
         "anneal_lr": True,
@@ -319,7 +319,7 @@ def save_model(state: State, args: Args) -> bytes:
 
 
 def load_model(state: State, path: str | Path) -> State:
-    actor, qf1, qf2, *moments = restore_model(path, like=model_of(state), has_settings=len(read_model(path)) == 2)
+    actor, qf1, qf2, *moments = restore_model(path, like=model_of(state))
     state = state._replace(actor=actor, critics=(qf1, qf2), obs_moments=moments[0] if moments else None)
     actor_target, critic_targets = jax.tree.map(jnp.copy, (state.actor, state.critics))
     return state._replace(actor_target=actor_target, critic_targets=critic_targets)

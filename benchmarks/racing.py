@@ -18,6 +18,8 @@ from utils.events import Curve, read_curve
 from utils.folder import write_json
 
 FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast")
+TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
+SEEDS = (21, 22, 23)  # not used in tuning
 EPISODES = 10
 
 
@@ -43,6 +45,16 @@ def record(path: Path, command: Sequence[object], minutes: float | None) -> None
         write_json(path, {"steps": steps.tolist(), "returns": returns.tolist(), "seconds": (times - start).tolist()})
 
 
+def curve_path(out: Path, env_id: str, seed: int, minutes: float | None, flags: str = "") -> Path:
+    length = f"-{minutes:g}min" if minutes else ""
+    return out / env_id / f"seed{seed}{length}{flags.replace(' ', '_')}.json"
+
+
+def record_fast(out: Path, env_id: str, seed: int, minutes: float | None, flags: str = "") -> None:
+    command = [*FAST, "--env-id", env_id, "--seed", seed, *flags.split()]
+    record(curve_path(out, env_id, seed, minutes, flags), command, minutes)
+
+
 def read(path: Path, episodes: int = EPISODES) -> Curve:
     """A kept curve. Each value is the mean of the last `episodes` returns, and times count from the process's start."""
     if not path.exists():
@@ -55,6 +67,16 @@ def read(path: Path, episodes: int = EPISODES) -> Curve:
 def return_after(curve: Curve, minutes: float) -> float:
     so_far = curve.values[curve.times <= 60 * minutes]
     return so_far[-1] if len(so_far) else np.nan
+
+
+def mean_return_between(curve: Curve, start: float, end: float) -> float:
+    """A mean over the clock, in minutes. One over episodes would count short, failed ones more."""
+    return float(np.mean([return_after(curve, minutes) for minutes in np.linspace(start, end, 100)]))
+
+
+def final_return(path: Path) -> float:
+    """The mean of the last 100 training episodes."""
+    return read(path, 100).values[-1]
 
 
 def minutes_to(curve: Curve, target: float) -> float:

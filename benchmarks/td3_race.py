@@ -5,6 +5,7 @@ repeated, or started once for each core with `taskset -c N`. Run it on a quiet m
 """
 
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
@@ -12,24 +13,32 @@ import matplotlib as mpl
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks.racing import FAST, minutes_to, read, record, return_after
+from benchmarks.racing import (
+    SEEDS,
+    TUNING_ENVS,
+    curve_path,
+    final_return,
+    minutes_to,
+    read,
+    record,
+    record_fast,
+    return_after,
+)
 from evals.figures import STYLE
-
-BASELINE_MINUTES = 20
-DEADLINES = {"HalfCheetah-v4": 2, "Hopper-v4": 4, "Walker2d-v4": 4}  # in minutes
+from utils.events import Curve
 
 
 @mpl.rc_context(STYLE)
-def draw(out: Path, names: list[str]) -> None:
-    figure = Figure((11, 3.2), layout="constrained")
-    for axes, env_id in zip(figure.subplots(1, len(DEADLINES)), DEADLINES, strict=True):
-        for name in ["baseline.json", *names]:
-            curve = read(out / env_id / name)
-            axes.plot(curve.times / 60, curve.values, color="C0" if name in names else "C1", linewidth=0.9)
-        axes.set(title=env_id, xlabel="minutes on one core", xlim=(0, BASELINE_MINUTES), xticks=range(0, 21, 4))
+def draw(baselines: dict[str, Curve], ours: dict[str, list[Curve]], minutes: float, path: Path) -> None:
+    figure = Figure((3.7 * max(len(ours), 1.5), 3.2), layout="constrained")
+    for axes, env_id in zip(figure.subplots(1, len(ours), squeeze=False)[0], ours, strict=True):
+        axes.plot(baselines[env_id].times / 60, baselines[env_id].values, color="C1", linewidth=0.9, zorder=3)
+        for curve in ours[env_id]:
+            axes.plot(curve.times / 60, curve.values, color="C0", linewidth=0.6, alpha=0.7)
+        axes.set(title=env_id, xlabel="minutes on one core", xlim=(0, minutes))
     figure.supylabel("return, last ten episodes", fontsize="medium")
     figure.legend(axes.lines[:2], ["CleanRL's TD3", "--preset fast, each seed"], loc="outside upper center", ncols=2)
-    figure.savefig(out / "race.png", dpi=110)
+    figure.savefig(path, dpi=110)
 
 
 def print_row(name: str, average: Callable, values: list[float], digits: int = 0) -> None:
@@ -38,24 +47,36 @@ def print_row(name: str, average: Callable, values: list[float], digits: int = 0
 
 
 def main(
-    baseline: Path, out: Path = Path("runs/race"), seeds: tuple[int, ...] = (11, 12, 13), minutes: int | None = None
+    baseline: Path,
+    out: Path = Path("runs/race"),
+    envs: tuple[str, ...] = TUNING_ENVS,
+    seeds: tuple[int, ...] = SEEDS,
+    minutes: float | None = None,
+    baseline_minutes: float = 20,
 ) -> None:
     """Our runs stop after `minutes`, or else after a million steps."""
-    names = [f"seed{seed}-{minutes}min.json" if minutes else f"seed{seed}.json" for seed in seeds]
-    for seed, name in zip(seeds, names, strict=True):
-        for env_id in DEADLINES:
-            record(out / env_id / "baseline.json", [baseline.absolute(), "--env-id", env_id], BASELINE_MINUTES)
-            record(out / env_id / name, [*FAST, "--env-id", env_id, "--seed", seed], minutes)
+    baseline_paths = {env_id: out / env_id / f"baseline-{baseline_minutes:g}min.json" for env_id in envs}
+    for seed, env_id in product(seeds, envs):
+        record(baseline_paths[env_id], [baseline.absolute(), "--env-id", env_id], baseline_minutes)
+        record_fast(out, env_id, seed, minutes)
 
-    for env_id, deadline in DEADLINES.items():
-        target = return_after(read(out / env_id / "baseline.json"), BASELINE_MINUTES)
-        curves = [read(out / env_id / name) for name in names]
-        print(f"{env_id}: the baseline has {target:.0f} after {BASELINE_MINUTES} minutes")
-        print_row("minutes to reach that, median", median, [minutes_to(curve, target) for curve in curves], digits=2)
-        print_row(f"return after {deadline} minutes, median", median, [return_after(c, deadline) for c in curves])
+    paths = {env_id: [curve_path(out, env_id, seed, minutes) for seed in seeds] for env_id in envs}
+    baselines = {env_id: read(baseline_paths[env_id]) for env_id in envs}
+    ours = {env_id: [read(path) for path in paths[env_id]] for env_id in envs}
+    for env_id, curves in ours.items():
+        theirs = baselines[env_id]
+        last, best = return_after(theirs, baseline_minutes), theirs.values[theirs.times <= 60 * baseline_minutes].max()
+        print(f"{env_id}: the baseline has {last:.0f} after {baseline_minutes:g} minutes, and {best:.0f} at its best")
+        print_row("minutes to the first, median", median, [minutes_to(curve, last) for curve in curves], digits=2)
+        print_row("minutes to the best, median", median, [minutes_to(curve, best) for curve in curves], digits=2)
+        for share in (0.1, 0.2):
+            deadline = share * baseline_minutes
+            if deadline <= (minutes or deadline):
+                print_row(f"after {deadline:g} minutes, median", median, [return_after(c, deadline) for c in curves])
         if not minutes:
-            print_row("last 100 episodes, mean", fmean, [read(out / env_id / name, 100).values[-1] for name in names])
-    draw(out, names)
+            print_row("last 100 episodes, mean", fmean, [final_return(path) for path in paths[env_id]])
+            print_row("minutes in all, mean", fmean, [curve.times[-1] / 60 for curve in curves], digits=1)
+    draw(baselines, ours, baseline_minutes, out / "race.png")
     print(f"figure: {out / 'race.png'}")
 
 

@@ -1,13 +1,13 @@
 """What the speed benchmarks share: pinning a process to cores, and timing a script by its own log."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE
 
+from envs.machine import usable_cores
+from utils.commands import start_script
 from utils.events import read_curve
 
 ROOT = Path(__file__).parent.parent
@@ -15,21 +15,14 @@ ROOT = Path(__file__).parent.parent
 
 def run_on_cores(command: Sequence[object], cores: int, cwd: str | Path = ROOT) -> str:
     """Run Python with `command` on so many cores (Linux only), and return what it prints."""
-    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    allowed = usable_cores()[:cores]
     if len(allowed) < cores:
         raise SystemExit(f"error: cannot time on {cores} cores, since there are {len(allowed)}")
-    result = subprocess.run(
-        [sys.executable, *map(str, command)],
-        cwd=cwd,
-        env=os.environ | {"OMP_NUM_THREADS": str(cores), "PYTHONPATH": str(ROOT)},
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if result.returncode:
-        raise SystemExit(f"error: {command[0]} failed:\n{result.stderr}")
-    return result.stdout
+    process = start_script(command, ROOT, allowed, cwd=cwd, stdout=PIPE, stderr=PIPE, text=True)
+    output, complaints = process.communicate()
+    if process.returncode:
+        raise SystemExit(f"error: {command[0]} failed:\n{complaints}")
+    return output
 
 
 def training_rate(command: Sequence[object], cores: int, after_step: int) -> float:

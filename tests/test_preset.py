@@ -31,9 +31,13 @@ def test_the_flags_that_help_shows_are_the_preset(capsys):
     shown = capsys.readouterr().out.split("fast stands for:")[1].split("\n\n")[0]
     assert dataclasses.replace(parse(shown), preset="fast") == parse("--preset fast") == td3.Args(preset="fast")
     assert parse(shown) == td3.Args(**FAST) != td3.Args()
+
+
+@pytest.mark.parametrize("flags", ["--preset fast", "--preset=fast", "--exp-name fast"])
+def test_help_shows_the_presets_values_as_defaults_once_it_is_chosen(flags, capsys):
     with pytest.raises(SystemExit):
-        call(TD3, "--preset fast --help")
-    assert "silu)" in capsys.readouterr().out  # as the default
+        call(TD3, flags, "--help")
+    assert ("silu)" in capsys.readouterr().out) == ("preset" in flags)
 
 
 @pytest.mark.parametrize("flags", ["--preset fast {}", "{} --preset=fast"])
@@ -67,6 +71,9 @@ def test_a_run_stores_the_values_and_its_model_stands_alone(capsys):
     assert last_json(capsys.readouterr().out)["returns"] == results("run")["eval_returns"]
     tuned = parse("--init-from", alone)
     assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", 1)
+    assert "overrule" not in capsys.readouterr().err
+    parse("--critic-activation relu --init-from", alone)  # the weights would fit, so nothing else notices
+    assert "you overrule --critic-activation silu" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,11 +93,15 @@ def parse_args(
         task = {
             name: source[name] for name in ("env_id", "env_kwargs", "dataset", "reference_scores") if name in source
         }
-        saved = task | model_settings(args.init_from) | dict(with_init_from or {})
+        settings = model_settings(args.init_from)
+        saved = task | settings | dict(with_init_from or {})
         wanted, args = args, _parse(args_type, typed, preset | saved | implied)
         names = getattr(args, "presets", {}).get(preset.get("preset"), ())
         if kept := [spell(name, saved[name]) for name in names if getattr(args, name) != getattr(wanted, name)]:
             warn(f"the model overrules the preset with {' '.join(kept)}")
+        names = [name for name in typed if name in settings and name not in ("env_id", "env_kwargs")]
+        if lost := [spell(name, settings[name]) for name in names if getattr(args, name) != settings[name]]:
+            warn(f"you overrule {' '.join(lost)}, which the model was trained with")
     return args
 
 
@@ -109,9 +114,10 @@ def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str 
 def _show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> None:
     """Above the flags stand the script's docstring, what each preset stands for, and the flags' other names."""
     notes, chosen = [], {}
+    pairs = set(pairwise(part for word in argv for part in word.split("=", 1)))
     for name, values in getattr(args_type, "presets", {}).items():
         notes.append(f"The preset {name} stands for: {' '.join(spell(*pair) for pair in values.items())}")
-        if {name, f"--preset={name}"} & set(argv):
+        if ("--preset", name) in pairs:
             chosen = {"preset": name}
     if aliases:
         notes.append(f"Aliases: {', '.join(f'{flag(alias)} for {flag(name)}' for alias, name in aliases.items())}")

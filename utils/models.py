@@ -70,8 +70,14 @@ def read_settings(path: str | Path, names: Sequence[str]) -> dict[str, Any]:
     return {name: tuple(v[str(i)] for i in range(len(v))) if isinstance(v, dict) else v for name, v in values.items()}
 
 
-def restore_model(path: str | Path, like: Any, has_settings: bool = False) -> Any:
-    """The weights at `path`, in the structure of `like`. Flax alone would accept wrong shapes."""
-    saved = read_model(path).get("1", {}) if has_settings else read_model(path)
+def restore_model(path: str | Path, like: Any, has_settings: bool | None = None) -> Any:
+    """The weights at `path`, in the structure of `like`. Flax alone would accept wrong shapes.
+
+    The file is [settings, weights], or the weights alone. Without `has_settings`, it may be either.
+    """
+    saved = read_model(path)
+    if has_settings is None:
+        has_settings = isinstance(saved.get("0"), dict) and "env_id" in saved["0"]
+    saved = saved.get("1", {}) if has_settings else saved
     check_fit(path, checkpoint.named_leaves(saved), checkpoint.named_leaves(serialization.to_state_dict(like)))
     return jax.tree.map(jnp.array, serialization.from_state_dict(like, saved))
