@@ -29,7 +29,7 @@ def main(
     without: tuple[str, ...] = ("hidden_sizes", "updates_per_step", "n_step", "critic_activation"),
     out: Path = Path("runs/race"),
     seeds: tuple[int, ...] = SEEDS,
-    minutes: float | None = 1.5,
+    minutes: float | None = 1,
 ) -> None:
     """A run scores its mean return in the second half of `minutes`. With None, it takes a million steps."""
     if unknown := set(without) - PRESETS["fast"].keys():
@@ -49,7 +49,8 @@ def main(
     print(f"| | {' | '.join(TUNING_ENVS)} | Share kept |\n|---|{'---|' * len(TUNING_ENVS)}---|")
     for flags in ["", *variants]:
         cells = [f"{row.mean():.0f} ({', '.join(f'{value:.0f}' for value in row)})" for row in scores(flags)]
-        kept = "{:.0%} [{:.0%}, {:.0%}]".format(*bootstrap(share_kept, scores(flags), scores(""))) if flags else ""
+        share, low, high = bootstrap(share_kept, scores(flags), scores(""))
+        kept = f"{share:.0%}" + (f" [{low:.0%}, {high:.0%}]" if flags and not np.isnan(low) else "")
         print(f"| `{flags or '--preset fast'}` | {' | '.join(cells)} | {kept} |")
 
 
