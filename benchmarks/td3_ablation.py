@@ -1,7 +1,7 @@
 """What `--preset fast` loses when one of its flags goes back to the default.
 
-The whole preset's curves are shared with `benchmarks.td3_race` through --out. As there, the command can be
-repeated, or started once for each core with `taskset -c N`. Run it on a quiet machine.
+Curves are kept under --out, so the command can be repeated, or started once for each core with `taskset -c N`.
+Run it on a quiet machine.
 """
 
 from itertools import product
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from benchmarks.racing import SEEDS, TUNING_ENVS, curve_path, final_return, mean_return_between, read, record_fast
+from benchmarks.racing import SEEDS, TUNING_ENVS, curve_path, mean_return_between, read, record_fast
 from evals.intervals import Strata, bootstrap
 from td3_continuous_action_jax import PRESETS, Args
 from utils.spelling import spell
@@ -22,29 +22,30 @@ def share_kept(without: Strata, whole: Strata) -> np.ndarray:
 
 
 def score(path: Path, minutes: float | None) -> float:
-    return mean_return_between(read(path), minutes / 2, minutes) if minutes else final_return(path)
+    """The mean return in the second half of `minutes`, or in the last tenth of a run that went to its end."""
+    curve = read(path)
+    end = minutes or curve.times[-1] / 60
+    return mean_return_between(curve, (0.5 if minutes else 0.9) * end, end)
 
 
 def main(
     without: tuple[str, ...] = ("hidden_sizes", "updates_per_step", "n_step", "critic_activation"),
     out: Path = Path("runs/race"),
     seeds: tuple[int, ...] = SEEDS,
-    minutes: float | None = 1,
+    minutes: float = 1,
+    total_timesteps: int | None = None,
 ) -> None:
-    """A run scores its mean return in the second half of `minutes`. With None, it takes a million steps."""
+    """Runs stop after `minutes`. With `total_timesteps` they go to their end instead, which a schedule needs."""
     if unknown := set(without) - PRESETS["fast"].keys():
         raise SystemExit(f"error: the preset does not set {unknown.pop()}; choose from {', '.join(PRESETS['fast'])}")
     variants = [spell(name, getattr(Args(), name)) for name in without]
-    for seed, env_id in product(seeds, TUNING_ENVS):
-        record_fast(out, env_id, seed, None)
-        for flags in variants:
-            record_fast(out, env_id, seed, minutes, flags)
+    limit, length = (None, f"--total-timesteps {total_timesteps} ") if total_timesteps else (minutes, "")
+    for seed, env_id, flags in product(seeds, TUNING_ENVS, ["", *variants]):
+        record_fast(out, env_id, seed, limit, length + flags)
 
     def scores(flags: str) -> list[np.ndarray]:
-        paths = [
-            [curve_path(out, env, seed, minutes if flags else None, flags) for seed in seeds] for env in TUNING_ENVS
-        ]
-        return [np.array([score(path, minutes) for path in row]) for row in paths]
+        paths = [[curve_path(out, env_id, seed, limit, length + flags) for seed in seeds] for env_id in TUNING_ENVS]
+        return [np.array([score(path, limit) for path in row]) for row in paths]
 
     print(f"| | {' | '.join(TUNING_ENVS)} | Share kept |\n|---|{'---|' * len(TUNING_ENVS)}---|")
     for flags in ["", *variants]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import racing
-from benchmarks.td3_ablation import share_kept
+from benchmarks.td3_ablation import score, share_kept
 from utils.folder import write_json
 
 
@@ -32,3 +32,9 @@ def test_many_short_episodes_weigh_only_as_much_as_their_time(tmp_path):
 def test_each_env_counts_alike_in_the_share_kept():
     whole, without = np.array([[900, 1100], [10, 10]]), np.array([[500, 500], [9, 11]])
     assert share_kept(without, whole) == pytest.approx(0.75)
+
+
+def test_an_ablation_scores_the_late_part_of_a_run(tmp_path):
+    path = keep(tmp_path, returns=[0] * 20 + [10] * 50 + [30] * 50, seconds=list(range(1, 121)))
+    assert score(path, minutes=1) == pytest.approx(10)
+    assert score(path, minutes=None) == pytest.approx(30)
