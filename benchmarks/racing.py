@@ -80,4 +80,4 @@ def final_return(path: Path) -> float:
 
 
 def minutes_to(curve: Curve, target: float) -> float:
-    return curve.times[curve.values >= target].min(initial=np.inf) / 60
+    return min(curve.times[curve.values >= target], default=np.inf) / 60

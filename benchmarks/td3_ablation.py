@@ -32,7 +32,7 @@ def main(
     without: tuple[str, ...] = ("hidden_sizes", "updates_per_step", "n_step", "critic_activation"),
     out: Path = Path("runs/race"),
     seeds: tuple[int, ...] = SEEDS,
-    minutes: float = 1,
+    minutes: float = 1.5,
     total_timesteps: int | None = None,
 ) -> None:
     """Runs stop after `minutes`. With `total_timesteps` they go to their end instead, which a schedule needs."""
