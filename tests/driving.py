@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 ROOT = Path(__file__).parent.parent
 TD3, SAC, PPO = "td3_continuous_action_jax", "hybrid_sac_goal", "ppo_brittle_star_jax"
 O2O = "td3_offline2online_jax"
+HAS_STAR = sys.version_info < (3, 13)
+needs_star = pytest.mark.skipif(not HAS_STAR, reason="the brittle star needs Python 3.11 or 3.12")
 
 
 def record_random_pendulum(path):
@@ -41,8 +43,8 @@ PENDULUM_DATA = record_random_pendulum(Path(SCRATCH.name, "pendulum.npz"))
 SHORT = {
     TD3: "--env-id Pendulum-v1 --total-timesteps 300 --learning-starts 100 --batch-size 16 --eval-episodes 2",
     SAC: "--total-timesteps 300 --learning-starts 100 --batch-size 16 --hidden-sizes 16 --eval-episodes 2",
-    PPO: "--total-timesteps 320 --num-envs 2 --num-steps 32 --segments-per-arm 1 --hidden-sizes 16 --eval-episodes 2 "
-    "--env-kwargs max_episode_steps=25",
+    PPO: "--total-timesteps 320 --num-envs 2 --num-steps 32 --hidden-sizes 16 --eval-episodes 2 "
+    f"{'--segments-per-arm 1' if HAS_STAR else '--env-id Pendulum-v1'} --env-kwargs max_episode_steps=25",
     O2O: f"--dataset {PENDULUM_DATA} --env-id Pendulum-v1 --offline-steps 150 --total-timesteps 300 --critic-warmup 50 "
     "--batch-size 16 --hidden-dims 16 --eval-episodes 2",
 }

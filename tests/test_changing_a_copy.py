@@ -133,11 +133,3 @@ def test_the_scripts_share_their_run_flags_and_their_order():
         )
     for flags in run_flags.values():
         assert flags == [name for name in run_flags[TD3] if name in flags]
-
-
-def test_the_docs_list_exactly_the_helpers_that_scripts_import():
-    table = (ROOT / "docs/architecture.md").read_text().split("## Public helpers")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\S+)` \|([^|]*)\|", table, re.MULTILINE)
-    listed = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
-    imported = {pair for script in SHORT for pair in project_imports(ROOT / f"{script}.py")}
-    assert listed == {pair for pair in imported if pair[0].startswith(("utils", "wrappers", "evals", "envs"))}

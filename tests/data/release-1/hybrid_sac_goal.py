@@ -1,0 +1,375 @@
+"""Hybrid SAC: soft actor-critic for actions that are a choice and its parameters, in PyTorch.
+
+Delalleau, Peter, Alonso and Logut, "Discrete and Continuous Action Representation for Practical RL in
+Video Games" (2019).
+
+    python hybrid_sac_goal.py --env-id Goal-v0
+
+The losses are the paper's. The defaults are retuned; docs/hybrid-sac.md lists the departures.
+"""
+
+import copy
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from evals.policy import Evaluator
+from utils.buffer import Batch
+from utils.errors import UserError, importing_extra, plain_errors, warn
+from utils.flags import parse_args, saved_args
+from utils.folder import has_checkpoint
+from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed
+from utils.run import Run
+from wrappers.hybrid import hybrid_wrappers
+from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+
+with importing_extra("torch"):
+    import torch
+    from torch import Tensor, nn
+    from torch.nn.functional import softplus
+
+    from utils.pytorch import (
+        TorchGenerators,
+        TorchReplayBuffer,
+        compiled,
+        read_model,
+        restore_modules,
+        set_up_torch,
+        to_bytes,
+    )
+
+ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
+MODEL_SETTINGS = ("env_id", "hidden_sizes")
+
+
+@dataclass(frozen=True)
+class Args:
+    env_id: str = "Goal-v0"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
+    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    total_timesteps: PositiveInt = 80_000  # env steps to train for
+    learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
+    buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
+    batch_size: PositiveInt = 128  # transitions per gradient step
+    gamma: Fraction = 0.95  # discount per step
+    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1/50 on Goal and 1 elsewhere
+    tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
+    target_network_frequency: PositiveInt = 1  # env steps between updates of the target critics
+    policy_frequency: PositiveInt = 1  # every this many env steps, the actor and the temperatures take this many steps
+    policy_lr: Positive = 3e-4  # Adam's step size for the actor
+    q_lr: Positive = 1e-3  # Adam's step size for the critics
+    anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
+    alpha_lr: Positive = 1e-4  # Adam's step size for the temperatures' logarithms
+    alpha: Positive = 0.2  # both temperatures; under --autotune, only their starting value
+    autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
+    ent_c: Finite = -3.0  # target entropy of the chosen action's parameters, scaled to [-1, 1], in nats
+    ent_d: Finite = 0.2  # target entropy of the choice, in nats
+    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
+    log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
+    log_std_max: Finite = 0.0  # highest log standard deviation of a parameter, before tanh
+    weights_init: Literal["xavier", "orthogonal", "uniform", "kaiming"] = "kaiming"  # how weights start
+    bias_init: Literal["zeros", "uniform"] = "zeros"  # how biases start; uniform is within 1/sqrt(inputs)
+    cuda: bool = True  # use a GPU if there is one
+    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+    compile: bool = False  # run the losses through torch.compile, which needs a C++ compiler
+
+    seed: Seed = 1  # seeds the networks, the noise and the env
+    exp_name: str = Path(__file__).stem  # names the run's folder and its model file
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    checkpoint_frequency: Count = 25_000  # env steps between checkpoints; 0 saves only on a signal and at the end
+    init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
+    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
+    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    save_model: bool = True  # write the final model into the run's folder
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "cleanRL"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team; by default your own
+    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+
+
+def build_env(args: Args, render_mode: str | None = None) -> Episodes:
+    """An action is one row, [k, *u]: the choice, then all choices' parameters in [-1, 1]."""
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, wrap=hybrid_wrappers)
+
+
+def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)  # its weights and biases start uniform
+    schemes = {"xavier": "xavier_uniform_", "orthogonal": "orthogonal_", "kaiming": "kaiming_normal_"}
+    if args.weights_init != "uniform":
+        getattr(nn.init, schemes[args.weights_init])(layer.weight)
+    layer.weight.data *= gain
+    layer.bias.data *= gain if args.bias_init == "uniform" else 0
+    return layer
+
+
+class Actor(nn.Module):
+    """From an observation to K log-probabilities, and the D parameters' means and log standard deviations."""
+
+    owner: Tensor  # (D, K): 1 where a parameter belongs to a choice
+
+    def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        sizes = [obs_size, *args.hidden_sizes]
+        self.head_sizes = [len(parameter_sizes), sum(parameter_sizes), sum(parameter_sizes)]
+        self.trunk = nn.ModuleList(init_layer(inputs, outputs, args) for inputs, outputs in pairwise(sizes))
+        self.heads = init_layer(sizes[-1], sum(self.head_sizes), args, gain=0.01)  # small, for a broad first policy
+        self.log_std_min, self.log_std_span = args.log_std_min, args.log_std_max - args.log_std_min
+        owner = torch.eye(len(parameter_sizes)).repeat_interleave(torch.tensor(parameter_sizes), 0)
+        self.register_buffer("owner", owner)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        for layer in self.trunk:
+            x = layer(x).relu_()
+        logits, mean, z = self.heads(x).split(self.head_sizes, dim=-1)
+        return logits.log_softmax(-1), mean, self.log_std_min + self.log_std_span / 2 * (z.tanh() + 1)
+
+
+class Critics(nn.Module):
+    """Both critics, stacked so that a layer is one batched product. From (s, u) to values of shape (2, batch, K)."""
+
+    def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        sizes = [obs_size + sum(parameter_sizes), *args.hidden_sizes, len(parameter_sizes)]
+        self.layers: Any = nn.ModuleList()
+        for inputs, outputs in pairwise(sizes):
+            twins = [init_layer(inputs, outputs, args) for _ in range(2)]
+            weight = torch.stack([twin.weight.T for twin in twins])
+            bias = torch.stack([twin.bias[None] for twin in twins])
+            self.layers.append(nn.ParameterDict({"weight": weight.detach(), "bias": bias.detach()}))
+
+    def forward(self, obs: Tensor, u: Tensor) -> Tensor:
+        x = torch.cat([obs, u], dim=-1).expand(2, -1, -1)
+        for depth, layer in enumerate(self.layers):
+            x = torch.baddbmm(layer.bias, x.relu_() if depth else x, layer.weight)
+        return x
+
+
+class Temperatures(nn.Module):
+    """The pairs are (continuous, discrete)."""
+
+    target_entropies: Tensor
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.log_alphas = nn.Parameter(torch.full((2,), math.log(args.alpha)), requires_grad=args.autotune)
+        self.register_buffer("target_entropies", torch.tensor([args.ent_c, args.ent_d]), persistent=False)
+
+
+class State(NamedTuple):
+    """All that the learner remembers. A field added here is checkpointed with the rest."""
+
+    actor: Actor
+    critics: Critics
+    critic_targets: Critics
+    temperatures: Temperatures
+    actor_optimizer: torch.optim.Optimizer  # also moves the temperatures
+    critic_optimizer: torch.optim.Optimizer
+
+
+def init_state(args: Args, env: Episodes) -> State:
+    device = set_up_torch(args)
+    sizes = env.current_obs.size, env.get_wrapper_attr("parameter_sizes")
+    actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
+    temperatures = Temperatures(args).to(device)
+    groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": args.alpha_lr}]
+    return State(
+        actor=actor,
+        critics=critics,
+        critic_targets=copy.deepcopy(critics).requires_grad_(False),
+        temperatures=temperatures,
+        actor_optimizer=torch.optim.Adam(groups, args.policy_lr, fused=True),
+        critic_optimizer=torch.optim.Adam(critics.parameters(), args.q_lr, fused=True),
+    )
+
+
+def soft_value(actor: Actor, critics: Critics, obs: Tensor, noise: Tensor, alphas: Tensor) -> tuple[Tensor, dict]:
+    """V(s) = sum_k pi_k min_j Q_j(s, u)_k + alpha_c H_c + alpha_d H_d, at the u that standard normal `noise` gives."""
+    log_pi, mean, log_std = actor(obs)
+    x = mean + log_std.exp() * noise
+    # The density of u = tanh(x), by log(1 - u^2) = 2 (log 2 - x - softplus(-2x)).
+    log_density = 2 * (x + softplus(-2 * x)) - log_std - (noise.square() / 2 + math.log(4 * math.sqrt(2 * math.pi)))
+    pi, q = log_pi.exp(), critics(obs, x.tanh()).amin(0)  # (batch, K)
+    entropies = -(pi * torch.stack([log_density @ actor.owner, log_pi])).sum(-1)  # (2, batch): H_c and H_d
+    return (pi * q).sum(-1) + alphas @ entropies, {"pi": pi, "q": q, "entropies": entropies}
+
+
+def critic_losses(state: State, batch: Batch, noise: Tensor, gamma: float, reward_scale: float) -> Tensor:
+    """Each critic's mean squared error on the stored choice and parameters."""
+    with torch.no_grad():
+        alphas = state.temperatures.log_alphas.exp()
+        next_value, _ = soft_value(state.actor, state.critic_targets, batch.next_obs, noise, alphas)
+        # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
+        target = reward_scale * batch.reward + gamma * (1 - batch.terminated) * next_value
+    choice, u = batch.action[:, :1].long(), batch.action[:, 1:]
+    q = state.critics(batch.obs, u).gather(-1, choice.expand(2, -1, -1)).squeeze(-1)  # (2, batch)
+    return (q - target).square().mean(-1)
+
+
+def actor_losses(state: State, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, dict]:
+    """The actor's loss, -V(s), and both temperatures' losses, log(alpha) (H - target H)."""
+    log_alphas = state.temperatures.log_alphas
+    value, terms = soft_value(state.actor, state.critics, obs, noise, log_alphas.detach().exp())
+    excess = terms["entropies"].detach().mean(-1) - state.temperatures.target_entropies
+    return -value.mean(), log_alphas * excess, terms
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One step, with gradients for this optimiser's parameters alone."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+
+
+def update(state: State, batch: Batch, step: int, reward_scale: float, args: Args) -> dict[str, Tensor]:
+    """Critics, then actor and temperatures, then targets. Returns tensors for `describe`."""
+    remaining = 1 - args.anneal_lr * (step - 1) / args.total_timesteps
+    state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
+    state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
+
+    u = batch.action[:, 1:]
+    q_losses = compiled(critic_losses, args.compile)(state, batch, torch.randn_like(u), args.gamma, reward_scale)
+    descend(state.critic_optimizer, q_losses.mean())
+    seen = {"q_losses": q_losses, "reward": batch.reward}
+
+    if step % args.policy_frequency == 0:
+        for _ in range(args.policy_frequency):
+            noise = torch.randn_like(u)
+            policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(state, batch.obs, noise)
+            descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
+        seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
+
+    if step % args.target_network_frequency == 0:
+        with torch.no_grad():
+            torch._foreach_lerp_(list(state.critic_targets.parameters()), list(state.critics.parameters()), args.tau)
+    return {name: value.detach() for name, value in seen.items()}
+
+
+@torch.no_grad()
+def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_scale: float, args: Args) -> dict:
+    alphas = state.temperatures.log_alphas.exp()
+    metrics = {f"losses/soft_q_value_{j + 1}_loss": loss for j, loss in enumerate(seen["q_losses"])}
+    metrics |= {"losses/qf_loss": seen["q_losses"].mean(), "losses/alpha": alphas[0], "losses/alpha_d": alphas[1]}
+    metrics |= {"debug/mean_r": reward_scale * seen["reward"].mean(), "actions/discrete": action[0] + 1}
+    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[1:])}
+    if "policy_loss" in seen:
+        pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
+        metrics |= {"losses/policy_loss": seen["policy_loss"], "charts/mean_value": (pi * q).sum(-1).mean()}
+        metrics |= {"debug/ent_bonus": alphas @ entropies, "debug/policy_ent_d": entropies[1], "debug/mean_q": q.mean()}
+        metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0))}
+        metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0))}
+        if args.autotune:
+            metrics["losses/alpha_loss"], metrics["losses/alpha_d_loss"] = seen["alpha_losses"]
+    return metrics
+
+
+@torch.inference_mode()
+def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    """The row [k, *u]: sampled, or without `rng` greedy."""
+    log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
+    if rng:
+        log_pi = log_pi + rng.gumbel(size=log_pi.size)  # its argmax is then a sample of pi
+        x = x + np.exp(log_std) * rng.normal(size=x.size)
+    return np.concatenate([[log_pi.argmax()], np.tanh(x)])
+
+
+def greedy(state: State, args: Args, env: Episodes) -> Policy:
+    return lambda obs: act(state.actor, obs, rng=None)
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, and return what the run's results.json holds."""
+    if args.log_std_min > args.log_std_max:
+        raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
+    env = build_env(args)
+    state = init_state(args, env)
+    device, (parameters, choices) = state.actor.owner.device, state.actor.owner.shape
+    buffer = TorchReplayBuffer(args.buffer_size, env.observation_space, env.action_space, device)
+    rng = np.random.default_rng(args.seed)
+    if args.init_from and not has_checkpoint(args):
+        state = load_model(state, args.init_from)
+    if args.total_timesteps <= args.learning_starts:
+        warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
+    on_goal = args.env_id.rpartition(":")[2] in ("Goal", "Goal-v0")
+    reward_scale = args.reward_scale or (1 / 50 if on_goal else 1.0)
+    tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
+
+    evaluator = Evaluator(args, build_env, greedy)
+    with env, Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device)) as run:
+        steps_done, state = run.restore(state, buffer=buffer, env=env, rng=rng, torch=TorchGenerators(), tally=tally)
+        obs = env.current_obs
+        for step in range(steps_done + 1, args.total_timesteps + 1):
+            if step <= args.learning_starts and not args.init_from:
+                action = np.concatenate([[rng.integers(choices)], rng.uniform(-1, 1, parameters)])
+            else:
+                action = act(state.actor, obs, rng)
+
+            next_obs, reward, terminated, truncated, info = env.step(action)
+            buffer.add(obs, action, reward, next_obs, terminated)
+            obs = next_obs
+            if terminated or truncated:
+                run.log_episode(step, info)
+                totals = info["episode"]
+                run.log(step, {"charts/episode_reward": totals["r"], "charts/episode_length": totals["l"]})
+                tally += 1, info.get("p_goal", 0)
+                if on_goal and tally[0] == 100:
+                    run.log(step, {"charts/p_goal": tally[1] / 100})
+                    tally[:] = 0
+                obs, _ = env.reset()
+
+            if step > args.learning_starts:
+                seen = update(state, buffer.sample(args.batch_size), step, reward_scale, args)
+                if step % 100 == 0 or not seen.get("policy_loss", seen["q_losses"]).isfinite().all():
+                    run.log(step, describe(state, seen, action, reward_scale, args))
+
+            run.evaluate_if_due(step, state)
+            run.checkpoint_if_due(step, state)
+        return run.finish(state)
+
+
+def model_of(state: State) -> dict[str, nn.Module]:
+    return {"actor": state.actor, "critics": state.critics}
+
+
+def save_model(state: State, args: Args) -> bytes:
+    return to_bytes({name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state))
+
+
+def load_model(state: State, path: str | Path) -> State:
+    restore_modules(path, model_of(state))
+    state.critic_targets.load_state_dict(state.critics.state_dict())
+    return state
+
+
+def model_settings(path: str | Path) -> dict[str, Any]:
+    return read_model(path)["settings"]
+
+
+def load_policy(path: str | Path, **overrides: Any) -> Policy:
+    """A saved policy, from the env's own observation to its own action."""
+    args = saved_args(Args, model_settings, path, **overrides)
+    env = build_env(args)
+    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
+
+
+@plain_errors()
+def main() -> None:
+    args = parse_args(Args, model_settings, aliases=ALIASES)
+    if args.evaluate:
+        with build_env(args) as env:
+            state = load_model(init_state(args, env), args.evaluate)
+        Evaluator(args, build_env, greedy).report(state, __file__)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
+    main()

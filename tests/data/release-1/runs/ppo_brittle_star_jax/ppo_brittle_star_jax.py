@@ -1,0 +1,373 @@
+"""PPO: proximal policy optimisation, for a simulated brittle star or any other env with continuous actions.
+
+Schulman, Wolski, Dhariwal, Radford and Klimov, "Proximal Policy Optimization Algorithms" (2017).
+
+    python ppo_brittle_star_jax.py --env-id BrittleStarDirected-v0
+
+Observations and rewards are normalised, as in the authors' code. The defaults are tuned for the brittle
+star, whose other tasks are BrittleStarUndirected-v0 and BrittleStarLightEscape-v0. docs/brittle-star.md
+has flags for Hopper.
+"""
+
+import math
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from evals.policy import Evaluator
+from utils.buffer import check_memory
+from utils.errors import UserError, plain_errors
+from utils.flags import parse_args, saved_args
+from utils.folder import has_checkpoint
+from utils.models import read_settings, restore_model, to_bytes
+from utils.normalize import Moments, init_moments, normalize, update_moments
+from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed
+from utils.run import Run
+from wrappers.make import Episodes, Policy, unwrap_policy
+from wrappers.vector import make_envs, make_star_or_other
+
+MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
+
+
+@dataclass(frozen=True)
+class Args:
+    env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
+    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
+    total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
+    num_envs: PositiveInt = 16  # envs that step side by side
+    num_steps: PositiveInt = 64  # steps of each env in one rollout
+    update_epochs: PositiveInt = 5  # passes over each rollout
+    num_minibatches: PositiveInt = 8  # gradient steps per pass
+    learning_rate: Positive = 1e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the step size linearly to 0 over the run
+    max_grad_norm: Positive = 0.5  # limit on the gradient's length
+    gamma: Fraction = 0.97  # discount per step
+    gae_lambda: Fraction = 0.9  # lambda of the advantage estimate: 0 is the one-step error, 1 the whole return
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    clip_coef: Positive = 0.2  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
+    clip_vloss: bool = False  # clip the value's change by --clip-coef as well
+    target_kl: Positive | None = None  # skip a rollout's remaining passes once the policy has moved by this many nats
+    ent_coef: NonNegative = 0.0  # weight of the entropy bonus
+    vf_coef: NonNegative = 0.5  # weight of the value loss
+    initial_std: Positive = 0.6  # the policy's standard deviation at the start; actions span [-1, 1]
+    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the tanh layers in every network
+    normalize_obs: bool = True  # standardise observations by their running mean and variance
+    normalize_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
+    backend: Literal["native", "mjx"] | None = None  # the star's physics; by default mjx on a GPU, else native
+    threads: PositiveInt | None = None  # threads for the native physics; by default one per core
+
+    seed: Seed = 1  # seeds the networks, the noise and the env
+    exp_name: str = Path(__file__).stem  # names the run's folder and its model file
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    checkpoint_frequency: Count = 250_000  # env steps between checkpoints; 0 saves only on a signal and at the end
+    init_from: str | None = None  # start from the networks and env of this run or model file
+    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
+    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
+    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
+    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    save_model: bool = True  # write the final model into the run's folder
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "cleanRL"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team; by default your own
+    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+
+
+def build_env(args: Args, render_mode: str | None = None) -> Episodes:
+    """Observations are flat float32 vectors. Actions are clipped to [-1, 1], then scaled to the env's bounds."""
+    return make_star_or_other(args, render_mode)
+
+
+def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) -> jax.Array:
+    for size in hidden_sizes:
+        x = nn.tanh(nn.Dense(size, kernel_init=nn.initializers.orthogonal(math.sqrt(2)))(x))
+    return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x)
+
+
+class Actor(nn.Module):
+    """A diagonal Gaussian: its mean, and a log standard deviation that is the same in every state."""
+
+    action_size: int
+    args: Args
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        log_std = self.param("log_std", nn.initializers.constant(math.log(self.args.initial_std)), self.action_size)
+        return mlp(obs, self.args.hidden_sizes, self.action_size, gain=0.01), log_std
+
+
+class Critic(nn.Module):
+    args: Args
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        return mlp(obs, self.args.hidden_sizes, 1, gain=1.0).squeeze(-1)
+
+
+Params = Any  # a tree of arrays
+
+
+class State(NamedTuple):
+    """All that the learner remembers. A field added here is checkpointed with the rest."""
+
+    actor: Params
+    critic: Params
+    optimizer: optax.OptState
+    key: jax.Array
+    obs_moments: Moments | None
+    return_moments: Moments | None
+
+
+class Rollout(NamedTuple):
+    """Every field starts with the axes (steps, envs)."""
+
+    obs: Any
+    action: Any  # as sampled, before clipping
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    discounted_return: Any  # of the episode so far; only its spread is used
+
+
+class Samples(NamedTuple):
+    """Rows to learn from. `log_prob` and `value` are those of the networks that collected them."""
+
+    obs: jax.Array
+    action: jax.Array
+    log_prob: jax.Array
+    value: jax.Array
+    advantage: jax.Array
+
+
+def optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
+
+
+def init_state(args: Args, env: Any) -> State:
+    key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
+    obs = jnp.zeros(env.current_obs.shape[-1])
+    actor, critic = Actor(env.action_size, args).init(actor_key, obs), Critic(args).init(critic_key, obs)
+    return State(
+        actor=actor,
+        critic=critic,
+        optimizer=optimizer(args, args.learning_rate).init((actor, critic)),
+        key=key,
+        obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
+        return_moments=init_moments(()) if args.normalize_reward else None,
+    )
+
+
+def gaussian(actor: Params, obs: jax.Array, args: Args) -> tuple[jax.Array, jax.Array]:
+    return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)  # type: ignore[return-value]
+
+
+def state_value(critic: Params, obs: jax.Array, args: Args) -> Any:
+    return Critic(args).apply(critic, obs)
+
+
+def log_prob(mean: jax.Array, log_std: jax.Array, action: jax.Array) -> jax.Array:
+    return jnp.sum(-0.5 * ((action - mean) / jnp.exp(log_std)) ** 2 - log_std - 0.5 * math.log(2 * math.pi), axis=-1)
+
+
+def gae(rollout: Rollout, value: jax.Array, next_value: jax.Array, args: Args) -> jax.Array:
+    """A_t = delta_t + gamma lambda A_{t+1} within an episode. Every term has shape (steps, envs)."""
+    # A time limit is not a terminal state, so only `terminated` stops the bootstrap. Either ending cuts the sum.
+    delta = rollout.reward + args.gamma * (1 - rollout.terminated) * next_value - value
+    decay = args.gamma * args.gae_lambda * (1 - rollout.terminated) * (1 - rollout.truncated)
+
+    def step_back(later: jax.Array, delta_and_decay: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        advantage = delta_and_decay[0] + delta_and_decay[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def ppo_loss(networks: tuple[Params, Params], batch: Samples, args: Args) -> tuple[jax.Array, dict]:
+    """The clipped surrogate, the value error and the entropy bonus: the paper's equation 9, negated."""
+    actor, critic = networks
+    mean, log_std = gaussian(actor, batch.obs, args)
+    log_ratio = log_prob(mean, log_std, batch.action) - batch.log_prob
+    ratio, advantage = jnp.exp(log_ratio), batch.advantage
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -jnp.mean(jnp.minimum(ratio * advantage, clipped_ratio * advantage))
+
+    value, target = state_value(critic, batch.obs, args), batch.value + batch.advantage
+    errors = (value - target) ** 2
+    if args.clip_vloss:
+        clipped_value = batch.value + jnp.clip(value - batch.value, -args.clip_coef, args.clip_coef)
+        errors = jnp.maximum(errors, (clipped_value - target) ** 2)
+    value_loss = 0.5 * errors.mean()
+
+    entropy = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/loss": loss,
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": jnp.mean(ratio - 1 - log_ratio),
+    }
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
+    """GAE, then every pass over the rollout. The losses returned are the means of the last pass."""
+    reward_unit: Any = 1.0
+    if state.return_moments is not None:
+        moments = update_moments(state.return_moments, rollout.discounted_return)
+        state, reward_unit = state._replace(return_moments=moments), jnp.sqrt(moments.variance + 1e-8)
+        rollout = rollout._replace(reward=jnp.clip(rollout.reward / reward_unit, -10, 10))
+    obs, next_obs = normalize(state.obs_moments, rollout.obs), normalize(state.obs_moments, rollout.next_obs)
+    value = state_value(state.critic, obs, args)
+    advantage = gae(rollout, value, state_value(state.critic, next_obs, args), args)
+    old_log_prob = log_prob(*gaussian(state.actor, obs, args), rollout.action)
+    samples = Samples(obs, rollout.action, old_log_prob, value, advantage)
+    samples = jax.tree.map(lambda field: field.reshape(value.size, *field.shape[2:]), samples)
+
+    def minibatch_step(state: State, rows: jax.Array) -> tuple[State, dict]:
+        networks, batch = (state.actor, state.critic), jax.tree.map(lambda field: field[rows], samples)
+        grads, metrics = jax.grad(ppo_loss, has_aux=True)(networks, batch, args)
+        updates, optimizer_state = optimizer(args, learning_rate).update(grads, state.optimizer, networks)
+        actor, critic = optax.apply_updates(networks, updates)
+        return state._replace(actor=actor, critic=critic, optimizer=optimizer_state), metrics
+
+    def epoch(carry: tuple[State, dict, int]) -> tuple[State, dict, int]:
+        state, _, epochs = carry
+        key, order_key = jax.random.split(state.key)
+        minibatches = jax.random.permutation(order_key, value.size).reshape(args.num_minibatches, -1)
+        state, metrics = jax.lax.scan(minibatch_step, state._replace(key=key), minibatches)
+        return state, jax.tree.map(jnp.mean, metrics), epochs + 1
+
+    def goes_on(carry: tuple[State, dict, int]) -> jax.Array:
+        _, metrics, epochs = carry
+        return (epochs < args.update_epochs) & (metrics["losses/approx_kl"] <= (args.target_kl or jnp.inf))
+
+    no_metrics = jax.tree.map(jnp.zeros_like, ppo_loss((state.actor, state.critic), samples, args)[1])
+    state, metrics, epochs = jax.lax.while_loop(goes_on, epoch, (state, no_metrics, 0))
+    if state.obs_moments is not None:  # last, so that acting and learning saw the same inputs
+        state = state._replace(obs_moments=update_moments(state.obs_moments, rollout.obs))
+    return state, metrics | {"charts/epochs": epochs, "charts/mean_value": value.mean() * reward_unit}
+
+
+@partial(jax.jit, static_argnames="args")
+def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, noise: Any, args: Args) -> jax.Array:
+    """`noise` is standard normal, or 0 for the greedy action."""
+    mean, log_std = gaussian(actor, normalize(obs_moments, obs), args)
+    return mean + jnp.exp(log_std) * noise
+
+
+def greedy(state: State, args: Args, env: Episodes) -> Policy:
+    return lambda obs: np.asarray(act(state.actor, state.obs_moments, obs, 0.0, args))
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, and return what the run's results.json holds."""
+    batch_size = args.num_envs * args.num_steps
+    one_rollout = f"one rollout (--num-envs times --num-steps, {batch_size})"
+    if args.total_timesteps < batch_size:
+        raise UserError(f"--total-timesteps, {args.total_timesteps}, must be at least {one_rollout}")
+    if batch_size % args.num_minibatches:
+        raise UserError(f"--num-minibatches, {args.num_minibatches}, must divide {one_rollout}")
+    last_step = args.total_timesteps // batch_size * batch_size
+
+    envs = make_envs(args, build_env)
+    obs_size = envs.current_obs.shape[1]
+    row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
+    check_memory(batch_size, 4 * sum(map(math.prod, row_shapes)), "--num-envs times --num-steps")
+    rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
+    discounted_return = np.zeros(args.num_envs)
+    finished = np.zeros(3)  # episodes that ended in this rollout, and their summed returns and lengths
+    rng = np.random.default_rng(args.seed)
+    state = init_state(args, envs)
+    if args.init_from and not has_checkpoint(args):
+        state = load_model(state, args.init_from)
+
+    evaluator = Evaluator(args, build_env, greedy)
+    with closing(envs), Run(args, __file__, partial(save_model, args=args), evaluator) as run:
+        steps_done, state = run.restore(
+            state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
+        )
+        clock_step, clock_time = steps_done, time.monotonic()
+        for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
+            obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))
+            action = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
+
+            next_obs, reward, terminated, truncated, last_infos = envs.step(action)
+            discounted_return[:] = args.gamma * discounted_return + reward
+            row = Rollout(obs, action, reward, next_obs, terminated, truncated, discounted_return)
+            for field, values in zip(rollout, row, strict=True):
+                field[(step // args.num_envs - 1) % args.num_steps] = values
+            for index, info in last_infos.items():
+                run.log_episode(step - args.num_envs + 1 + index, info)  # each env's own step, so none is logged twice
+                finished += 1, info["episode"]["r"], info["episode"]["l"]
+                discounted_return[index] = 0
+
+            if step % batch_size == 0:
+                learning_rate = args.learning_rate * (1 - args.anneal_lr * (step - batch_size) / last_step)
+                state, metrics = jax.block_until_ready(update(state, rollout, learning_rate, args))
+                metrics["charts/learning_rate"] = learning_rate
+                metrics["charts/SPS_update"] = (step - clock_step) / (time.monotonic() - clock_time)
+                if finished[0]:
+                    metrics["charts/avg_episodic_return"] = finished[1] / finished[0]
+                    metrics["charts/avg_episodic_length"] = finished[2] / finished[0]
+                run.log(step, metrics)
+                finished[:], clock_step, clock_time = 0, step, time.monotonic()
+
+            run.evaluate_if_due(step, state)
+            run.checkpoint_if_due(step, state)
+        return run.finish(state)
+
+
+def model_of(state: State) -> list:
+    return [state.actor, state.critic, state.obs_moments]
+
+
+def save_model(state: State, args: Args) -> bytes:
+    return to_bytes([{name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state)])
+
+
+def load_model(state: State, path: str | Path) -> State:
+    actor, critic, obs_moments = restore_model(path, like=model_of(state), has_settings=True)
+    return state._replace(actor=actor, critic=critic, obs_moments=obs_moments)
+
+
+def model_settings(path: str | Path) -> dict[str, Any]:
+    return read_settings(path, MODEL_SETTINGS)
+
+
+def load_policy(path: str | Path, **overrides: Any) -> Policy:
+    """A saved policy, from the env's own observation to its own action."""
+    args = saved_args(Args, model_settings, path, **overrides)
+    env = build_env(args)
+    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
+
+
+@plain_errors()
+def main() -> None:
+    args = parse_args(Args, model_settings)
+    if args.evaluate:
+        with build_env(args) as env:
+            state = load_model(init_state(args, env), args.evaluate)
+        Evaluator(args, build_env, greedy).report(state, __file__)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
+    main()
