@@ -10,9 +10,9 @@ from unittest.mock import patch
 import tyro
 
 import td3_continuous_action_jax as td3
-from utils import checkpoint
 from utils.buffer import ReplayBuffer
-from utils.events import read_curve
+from utils.run import checkpoint
+from utils.run.events import read_curve
 
 STEPS = 2000
 

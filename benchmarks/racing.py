@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from benchmarks.timing import ROOT
 from envs.machine import usable_cores
 from utils.commands import start_script
-from utils.events import Curve, read_curve
 from utils.folder import write_json
+from utils.run.events import Curve, read_curve
 
 FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast")
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")

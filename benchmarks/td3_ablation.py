@@ -11,9 +11,9 @@ import numpy as np
 import tyro
 
 from benchmarks.racing import SEEDS, TUNING_ENVS, curve_path, mean_return_between, read, record_fast
-from evals.intervals import Strata, bootstrap
+from evals.report.intervals import Strata, bootstrap
 from td3_continuous_action_jax import PRESETS, Args
-from utils.spelling import spell
+from utils.flags.spelling import spell
 
 
 def share_kept(without: Strata, whole: Strata) -> np.ndarray:

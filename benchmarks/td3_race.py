@@ -24,8 +24,8 @@ from benchmarks.racing import (
     record_fast,
     return_after,
 )
-from evals.figures import STYLE
-from utils.events import Curve
+from evals.report.figures import STYLE
+from utils.run.events import Curve
 
 
 @mpl.rc_context(STYLE)

@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 from envs.machine import usable_cores
 from utils.commands import start_script
-from utils.events import read_curve
+from utils.run.events import read_curve
 
 ROOT = Path(__file__).parent.parent
 

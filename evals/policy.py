@@ -11,9 +11,10 @@ import numpy as np
 
 from evals.recording import Recording
 from evals.video import Camera, check_rendering
-from utils import folder, hub
+from utils import folder
 from utils.errors import NotFiniteError, UserError, warn
 from utils.generators import GlobalGenerators, generators_preserved
+from utils.run import hub
 from utils.scores import summarize
 from wrappers.episodes import Episodes
 from wrappers.make import Policy

@@ -21,8 +21,8 @@ import filelock
 
 from envs.machine import usable_cores
 from utils.errors import UserError, warn
+from utils.flags.spelling import parse_pairs
 from utils.ranges import flag
-from utils.spelling import parse_pairs
 
 FORMAT_VERSION = 1
 CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.npz", ".lock"

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from utils import checkpoint, folder
+from utils import folder
 from utils.errors import UserError
+from utils.run import checkpoint
 
 
 def model_bytes(path: str | Path) -> bytes:

@@ -14,9 +14,9 @@ import torch
 from stable_baselines3.common import buffers
 
 from utils.buffer import Batch, check_memory
-from utils.checkpoint import named_leaves
 from utils.errors import UserError
 from utils.models import check_fit, model_bytes
+from utils.run.checkpoint import named_leaves
 
 
 def set_up_torch(args: Any) -> torch.device:

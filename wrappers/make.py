@@ -14,8 +14,8 @@ from gymnasium.envs.registration import find_highest_version, get_env_id
 import envs  # noqa: F401 (registers the project's envs)
 from envs.extras import MissingExtra
 from utils.errors import UserError, install_hint
+from utils.flags.spelling import parse_pairs
 from utils.generators import GlobalGenerators
-from utils.spelling import parse_pairs
 from wrappers.episodes import Episodes
 from wrappers.spaces import FlatObservation, UnitAction
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from envs.machine import usable_cores
-from evals.diagnosis import GAMMA, PROBES, WARM_UP, Observed, Row, diagnose
+from evals.check.diagnosis import GAMMA, PROBES, WARM_UP, Observed, Row, diagnose
 from utils.commands import Parser, last_line, positive, start_script
 from utils.errors import UserError, one_line
-from utils.events import read_curve
+from utils.run.events import read_curve
 
 NEEDED = ("--env-id", "--total-timesteps", "--gamma")
 VALUE_TAGS = ("charts/mean_value", "losses/qf1_values")
@@ -135,7 +135,3 @@ def main() -> None:
         expected = f"{row.expected:.2f} ± {row.tolerance:.2f}"
         print(f"{row.name:34}{expected:>15}{seen:>9}  {row.verdict}{': ' * bool(row.cause)}{row.cause}")
     raise SystemExit(int(any(row.verdict == "FAIL" for row in rows)))
-
-
-if __name__ == "__main__":
-    main()

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from evals.comparison import Group, mean_curve
-from evals.intervals import Estimate
+from evals.report.comparison import Group, mean_curve
+from evals.report.intervals import Estimate
 
 # Without `parse_math`, a $ in a run's name would start a formula. Journals ask for fonts of type 42.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "axes.spines.top": False}

@@ -16,10 +16,10 @@ from driving import ROOT, SHORT, TD3, edited_copy, outcome, run, scalars, start
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
-from utils import checkpoint
 from utils.buffer import ReplayBuffer
 from utils.errors import UserError
-from utils.signals import NAMES
+from utils.run import checkpoint
+from utils.run.signals import NAMES
 
 
 def worked_example(heading):

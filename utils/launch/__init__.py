@@ -20,10 +20,10 @@ from tqdm import tqdm
 from envs.machine import usable_cores
 from utils import folder
 from utils.commands import Parser, positive
-from utils.console import unbreakable_output
 from utils.errors import UserError, plain_errors, require_extra
-from utils.jobs import Job, plan
-from utils.signals import StopSignals
+from utils.launch.jobs import Job, plan
+from utils.run.console import unbreakable_output
+from utils.run.signals import StopSignals
 
 
 def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
@@ -121,7 +121,7 @@ def main() -> None:
         print(f"{len(jobs)} runs, of which {len(jobs) - len(unfinished)} are finished")
         failed = []
         if unfinished and options.slurm:
-            from utils.slurm import run_on_slurm
+            from utils.launch.slurm import run_on_slurm
 
             failed = run_on_slurm(unfinished, options)
         elif unfinished:
@@ -134,7 +134,3 @@ def main() -> None:
         print(
             f"all finished; next: {shlex.join(['rl-report', str(options.out), '--out', str(options.out / 'report')])}"
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -51,10 +51,11 @@ def assert_takes(function, released):
     """The shortest and the longest released call, by position and by name, reach the same parameters."""
     signature, names = inspect.signature(function), [name.rstrip("=") for name in released if name[0] != "*"]
     needed = [name for name in names if name in released]
-    for given in (needed, names):
+    positional = names[: released.index("*")] if "*" in released else names
+    for given in (needed, positional):
         assert signature.bind(*given).arguments == {name: name for name in given}, function
-        signature.bind(**dict.fromkeys(given))
-    assert {name for name in released if name[0] == "*"} <= set(parameters(function)), function
+    signature.bind(**dict.fromkeys(names))
+    assert {name for name in released if name[0] == "*"} - {"*"} <= set(parameters(function)), function
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -13,7 +13,7 @@ import numpy as np
 
 from utils import folder
 from utils.errors import UserError, one_line
-from utils.events import Curve, read_curve, read_events
+from utils.run.events import Curve, read_curve, read_events
 
 LOGS = "events.out.tfevents.*"
 NO_DIFFERENCE = folder.STEERING_FLAGS - {"total_timesteps"} | {"seed", "env_id", "exp_name"}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evals.intervals import Estimate, bootstrap, interquartile_mean, mean_and_margin, probability_of_improvement
-from evals.runs import Record
+from evals.report.intervals import Estimate, bootstrap, interquartile_mean, mean_and_margin, probability_of_improvement
+from evals.report.runs import Record
 
 POINTS = 50  # on a curve
 

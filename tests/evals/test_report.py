@@ -8,8 +8,8 @@ import pytest
 from driving import SHORT, TD3, call, refusal
 from scipy import stats
 
-from evals import intervals
-from utils.events import EventLog, read_curve
+from evals.report import intervals
+from utils.run.events import EventLog, read_curve
 
 REPORT, RETURN = "evals.report", "charts/episodic_return"
 

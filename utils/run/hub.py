@@ -9,9 +9,9 @@ from typing import Any
 
 from utils import folder
 from utils.errors import UserError, require_extra
-from utils.events import markdown_table, markdown_text
 from utils.models import model_bytes
 from utils.ranges import flag
+from utils.run.events import markdown_table, markdown_text
 
 
 def repository(args: Any) -> str:

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from evals.runs import collect, printable
+from evals.report.runs import collect, printable
 from utils import folder
 from utils.commands import Parser
 from utils.errors import UserError, importing_extra, plain_errors, warn
-from utils.events import markdown_text
+from utils.run.events import markdown_text
 
 with importing_extra("experiments"):
-    from evals import comparison, figures
-    from evals.intervals import FEWEST_SEEDS, Estimate, mean_and_margin
+    from evals.report import comparison, figures
+    from evals.report.intervals import FEWEST_SEEDS, Estimate, mean_and_margin
 
 Table = list[list[Any]]  # its first row is the header
 TOO_FEW = "too few seeds"
@@ -149,7 +149,3 @@ def main() -> None:
     parser.add_argument("--ignore", nargs="+", default=[], metavar="FLAG", help="no difference, such as init_from")
     options = parser.parse_args()
     report(options.roots, options.out, options.metric, options.x == "time", options.ignore)
-
-
-if __name__ == "__main__":
-    main()

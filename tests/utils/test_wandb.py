@@ -13,7 +13,7 @@ from driving import ROOT, SHORT, TD3, outcome, results, run, scalars, start, wai
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from utils.events import read_curve
+from utils.run.events import read_curve
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from driving import O2O, PPO, SAC, SHORT, TD3, call, edited_copy, outcome, refusal, results, run, start, wait_until
 
-from utils.events import read_curve
+from utils.run.events import read_curve
 
 HOPPER = (
     "--env-id user_envs:Tripwire-v0 --env-kwargs inner=Hopper-v5 --total-timesteps 400 --learning-starts 100 "

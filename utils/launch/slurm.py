@@ -10,7 +10,7 @@ from typing import Any
 import submitit
 
 from utils.errors import UserError
-from utils.jobs import Job
+from utils.launch.jobs import Job
 
 STOPPED = {code for stop in (signal.SIGTERM, signal.SIGUSR2) for code in (128 + stop, -stop)}
 GRACE_SECONDS = 120

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from utils.buffer import Batch
-from utils.dataset_files import ENDINGS, Columns, open_minari, read_columns
+from utils.datasets.files import ENDINGS, Columns, open_minari, read_columns
 from utils.errors import UserError, warn
+from utils.flags.spelling import parse_pairs
 from utils.normalize import Moments, init_moments, update_moments
-from utils.spelling import parse_pairs
 from wrappers.episodes import Episodes
 
 BLOCK = 16_384  # rows handled at once, so that no step copies a whole column

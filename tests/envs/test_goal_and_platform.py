@@ -41,7 +41,7 @@ def replay(name, episode):
 
 @both
 def test_recorded_episodes_replay(name):
-    recorded = json.loads(Path(__file__).with_name("data").joinpath(f"{name.lower()}_episodes.json").read_text())
+    recorded = json.loads(Path(__file__).parent.with_name("data").joinpath(f"{name.lower()}_episodes.json").read_text())
     assert len(recorded["episodes"]) == 4
     for episode in recorded["episodes"]:
         replay(name, episode)

@@ -7,8 +7,8 @@ import pytest
 from driving import ROOT, SAC, TD3
 
 from benchmarks.planted_bugs import BUGS, plant
-from evals.diagnosis import PROBES, Observed, diagnose, likely_fault
-from utils.events import Curve
+from evals.check.diagnosis import PROBES, Observed, diagnose, likely_fault
+from utils.run.events import Curve
 
 
 def rl_check(script):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from utils.events import Curve
+from utils.run.events import Curve
 
 GAMMA, WARM_UP = 0.8, 500
 VALUE_PROBES = {  # each one's name in the table, and its tolerance

@@ -12,15 +12,16 @@ from typing import Any, Generic, Protocol, TypeVar
 import jax
 
 from envs.machine import usable_cores
-from utils import checkpoint, folder, hub
-from utils.console import Progress, unbreakable_output
+from utils import folder
 from utils.errors import NotFiniteError, UserError, require_extra, warn
-from utils.events import EventLog, markdown_table
 from utils.generators import GlobalGenerators
 from utils.ranges import check_ranges
+from utils.run import checkpoint, hub
+from utils.run.console import Progress, unbreakable_output
+from utils.run.events import EventLog, markdown_table
+from utils.run.signals import StopSignals
+from utils.run.tracking import Tracker
 from utils.scores import numbers_in, summarize
-from utils.signals import StopSignals
-from utils.tracking import Tracker
 
 StateT = TypeVar("StateT")
 

@@ -17,8 +17,8 @@ import tyro
 
 from utils import folder
 from utils.errors import UserError, warn
+from utils.flags.spelling import parse_pairs, respell, spell
 from utils.ranges import check_ranges, flag
-from utils.spelling import parse_pairs, respell, spell
 
 ArgsT = TypeVar("ArgsT")
 ModelSettings = Callable[[str | Path], dict[str, Any]]

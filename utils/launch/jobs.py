@@ -13,8 +13,8 @@ from typing import Any
 from utils import folder
 from utils.commands import last_line, start_script
 from utils.errors import UserError
+from utils.flags.spelling import group
 from utils.ranges import flag
-from utils.spelling import group
 
 OWN_FLAGS = {"--env-id": "--env-ids", "--seed": "--seeds", "--run-dir": "--out", "--resume": "", "--evaluate": ""}
 

@@ -1,0 +1,3 @@
+from evals.check import main
+
+main()

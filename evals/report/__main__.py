@@ -1,0 +1,3 @@
+from evals.report import main
+
+main()

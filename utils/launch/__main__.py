@@ -1,0 +1,3 @@
+from utils.launch import main
+
+main()
