@@ -23,10 +23,12 @@ from utils.buffer import Batch
 from utils.errors import UserError, importing_extra, plain_errors, warn
 from utils.flags import parse_args, saved_args
 from utils.folder import has_checkpoint
-from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed
+from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
+from utils.run_flags import settings_of
 from wrappers.hybrid import hybrid_wrappers
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+from wrappers.vector import make_envs
 
 with importing_extra("torch"):
     import torch
@@ -44,22 +46,26 @@ with importing_extra("torch"):
     )
 
 ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
-MODEL_SETTINGS = ("env_id", "hidden_sizes")
+MODEL_SETTINGS = ("env_id", "hidden_sizes", "reward_scale")
 
 
 @dataclass(frozen=True)
 class Args:
     env_id: str = "Goal-v0"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
+    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
+    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     total_timesteps: PositiveInt = 80_000  # env steps to train for
     learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
     buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
     batch_size: PositiveInt = 128  # transitions per gradient step
+    updates_per_step: Positive = keyword(1.0)  # critic steps per env step; may be below 1
     gamma: Fraction = 0.95  # discount per step
     reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1/50 on Goal and 1 elsewhere
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
-    target_network_frequency: PositiveInt = 1  # env steps between updates of the target critics
-    policy_frequency: PositiveInt = 1  # every this many env steps, the actor and the temperatures take this many steps
+    target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
+    policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take as many
     policy_lr: Positive = 3e-4  # Adam's step size for the actor
     q_lr: Positive = 1e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
@@ -85,7 +91,7 @@ class Args:
     init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
     save_model: bool = True  # write the final model into the run's folder
     track: bool = False  # log to Weights & Biases too
@@ -97,7 +103,7 @@ class Args:
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """An action is one row, [k, *u]: the choice, then all choices' parameters in [-1, 1]."""
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, wrap=hybrid_wrappers)
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, hybrid_wrappers, wrappers=args.wrappers)
 
 
 def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
@@ -230,8 +236,11 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 
 def update(state: State, batch: Batch, step: int, reward_scale: float, args: Args) -> dict[str, Tensor]:
-    """Critics, then actor and temperatures, then targets. Returns tensors for `describe`."""
-    remaining = 1 - args.anneal_lr * (step - 1) / args.total_timesteps
+    """Critics, then actor and temperatures, then targets. Returns tensors for `describe`.
+
+    `step` is the env's step times --updates-per-step, so it rises by one with each update.
+    """
+    remaining = 1 - args.anneal_lr * (step - 1) / (args.total_timesteps * args.updates_per_step)
     state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
     state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
 
@@ -273,62 +282,65 @@ def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_s
 
 @torch.inference_mode()
 def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """The row [k, *u]: sampled, or without `rng` greedy."""
+    """For each observation, the row [k, *u]: sampled, or without `rng` greedy."""
     log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
     if rng:
-        log_pi = log_pi + rng.gumbel(size=log_pi.size)  # its argmax is then a sample of pi
-        x = x + np.exp(log_std) * rng.normal(size=x.size)
-    return np.concatenate([[log_pi.argmax()], np.tanh(x)])
+        log_pi = log_pi + rng.gumbel(size=log_pi.shape)  # its argmax is then a sample of pi
+        x = x + np.exp(log_std) * rng.normal(size=x.shape)
+    return np.concatenate([log_pi.argmax(-1, keepdims=True), np.tanh(x)], axis=-1)
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
     return lambda obs: act(state.actor, obs, rng=None)
 
 
+def updates_by(step: int, args: Args) -> int:
+    """The number of the last update by the end of `step`. Those of the warm-up count, though none is made."""
+    return int(max(step, args.learning_starts) * args.updates_per_step)
+
+
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
     if args.log_std_min > args.log_std_max:
         raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
-    env = build_env(args)
-    state = init_state(args, env)
+    evaluator = Evaluator(args, build_env, greedy)
+    envs = make_envs(args, build_env, first_seed=args.seed)
+    state = init_state(args, envs.first)
     device, (parameters, choices) = state.actor.owner.device, state.actor.owner.shape
-    buffer = TorchReplayBuffer(args.buffer_size, env.observation_space, env.action_space, device)
+    buffer = TorchReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, device)
     rng = np.random.default_rng(args.seed)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
-    if args.total_timesteps <= args.learning_starts:
+    if updates_by(args.total_timesteps, args) == updates_by(0, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
     on_goal = args.env_id.rpartition(":")[2] in ("Goal", "Goal-v0")
     reward_scale = args.reward_scale or (1 / 50 if on_goal else 1.0)
     tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
 
-    evaluator = Evaluator(args, build_env, greedy)
-    with env, Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device)) as run:
-        steps_done, state = run.restore(state, buffer=buffer, env=env, rng=rng, torch=TorchGenerators(), tally=tally)
-        obs = env.current_obs
-        for step in range(steps_done + 1, args.total_timesteps + 1):
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device)) as run:
+        steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=TorchGenerators(), tally=tally)
+        for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
+            obs = envs.current_obs
             if step <= args.learning_starts and not args.init_from:
-                action = np.concatenate([[rng.integers(choices)], rng.uniform(-1, 1, parameters)])
+                actions = np.c_[rng.integers(choices, size=len(obs)), rng.uniform(-1, 1, (len(obs), parameters))]
             else:
-                action = act(state.actor, obs, rng)
+                actions = act(state.actor, obs, rng)
 
-            next_obs, reward, terminated, truncated, info = env.step(action)
-            buffer.add(obs, action, reward, next_obs, terminated)
-            obs = next_obs
-            if terminated or truncated:
-                run.log_episode(step, info)
+            steps = envs.step(actions)
+            buffer.add_steps(obs, actions, steps)
+            for own_step, info in steps.episodes(step):
+                run.log_episode(own_step, info)
                 totals = info["episode"]
-                run.log(step, {"charts/episode_reward": totals["r"], "charts/episode_length": totals["l"]})
+                run.log(own_step, {"charts/episode_reward": totals["r"], "charts/episode_length": totals["l"]})
                 tally += 1, info.get("p_goal", 0)
                 if on_goal and tally[0] == 100:
-                    run.log(step, {"charts/p_goal": tally[1] / 100})
+                    run.log(own_step, {"charts/p_goal": tally[1] / 100})
                     tally[:] = 0
-                obs, _ = env.reset()
 
-            if step > args.learning_starts:
-                seen = update(state, buffer.sample(args.batch_size), step, reward_scale, args)
-                if step % 100 == 0 or not seen.get("policy_loss", seen["q_losses"]).isfinite().all():
-                    run.log(step, describe(state, seen, action, reward_scale, args))
+            for number in range(updates_by(step - args.num_envs, args) + 1, updates_by(step, args) + 1):
+                seen = update(state, buffer.sample(args.batch_size), number, reward_scale, args)
+                if number % 100 == 0 or not seen.get("policy_loss", seen["q_losses"]).isfinite().all():
+                    run.log(step, describe(state, seen, actions[-1], reward_scale, args))
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)
@@ -340,7 +352,7 @@ def model_of(state: State) -> dict[str, nn.Module]:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    return to_bytes({name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state))
+    return to_bytes(settings_of(args, MODEL_SETTINGS), model_of(state))
 
 
 def load_model(state: State, path: str | Path) -> State:
@@ -362,7 +374,7 @@ def load_policy(path: str | Path, **overrides: Any) -> Policy:
 
 @plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, aliases=ALIASES)
+    args = parse_args(Args, model_settings, aliases=ALIASES, new_weights_only=("weights_init", "bias_init"))
     if args.evaluate:
         with build_env(args) as env:
             state = load_model(init_state(args, env), args.evaluate)

@@ -11,7 +11,6 @@ has flags for Hopper.
 
 import math
 import time
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,16 +23,17 @@ import numpy as np
 import optax
 
 from evals.policy import Evaluator
-from utils.buffer import check_memory
-from utils.errors import UserError, plain_errors
+from utils.errors import UserError, plain_errors, warn
 from utils.flags import parse_args, saved_args
 from utils.folder import has_checkpoint
-from utils.models import read_settings, restore_model, to_bytes
+from utils.models import read_settings, restore_appendix, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize, update_moments
-from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed
+from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
+from utils.run_flags import settings_of
+from wrappers.brittle_star import make_star_or_other
 from wrappers.make import Episodes, Policy, unwrap_policy
-from wrappers.vector import make_envs, make_star_or_other
+from wrappers.vector import make_envs
 
 MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
 
@@ -42,9 +42,11 @@ MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "n
 class Args:
     env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
     num_envs: PositiveInt = 16  # envs that step side by side
+    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     num_steps: PositiveInt = 64  # steps of each env in one rollout
     update_epochs: PositiveInt = 5  # passes over each rollout
     num_minibatches: PositiveInt = 8  # gradient steps per pass
@@ -76,7 +78,7 @@ class Args:
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
     save_model: bool = True  # write the final model into the run's folder
     track: bool = False  # log to Weights & Biases too
@@ -88,7 +90,7 @@ class Args:
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors. Actions are clipped to [-1, 1], then scaled to the env's bounds."""
-    return make_star_or_other(args, render_mode)
+    return make_star_or_other(args, render_mode, wrappers=args.wrappers)
 
 
 def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) -> jax.Array:
@@ -284,37 +286,40 @@ def train(args: Args) -> dict[str, Any]:
         raise UserError(f"--total-timesteps, {args.total_timesteps}, must be at least {one_rollout}")
     if batch_size % args.num_minibatches:
         raise UserError(f"--num-minibatches, {args.num_minibatches}, must divide {one_rollout}")
+    if batch_size == args.num_minibatches and args.norm_adv:
+        raise UserError(f"a lone advantage standardises to 0, so --num-minibatches must be below {one_rollout}")
     last_step = args.total_timesteps // batch_size * batch_size
 
+    evaluator = Evaluator(args, build_env, greedy)
     envs = make_envs(args, build_env)
     obs_size = envs.current_obs.shape[1]
     row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
-    check_memory(batch_size, 4 * sum(map(math.prod, row_shapes)), "--num-envs times --num-steps")
     rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
     discounted_return = np.zeros(args.num_envs)
     finished = np.zeros(3)  # episodes that ended in this rollout, and their summed returns and lengths
     rng = np.random.default_rng(args.seed)
-    state = init_state(args, envs)
+    state = init_state(args, envs.first)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
+        if state.return_moments and not state.return_moments.samples:
+            warn(f"{args.init_from} lacks the unit of its critic's values, so the critic must first adapt to a new one")
 
-    evaluator = Evaluator(args, build_env, greedy)
-    with closing(envs), Run(args, __file__, partial(save_model, args=args), evaluator) as run:
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator) as run:
         steps_done, state = run.restore(
             state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
         )
         clock_step, clock_time = steps_done, time.monotonic()
         for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
             obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))
-            action = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
+            actions = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
 
-            next_obs, reward, terminated, truncated, last_infos = envs.step(action)
-            discounted_return[:] = args.gamma * discounted_return + reward
-            row = Rollout(obs, action, reward, next_obs, terminated, truncated, discounted_return)
+            steps = envs.step(actions)
+            discounted_return[:] = args.gamma * discounted_return + steps.reward
+            row = obs, actions, steps.reward, steps.next_obs, steps.terminated, steps.truncated, discounted_return
             for field, values in zip(rollout, row, strict=True):
                 field[(step // args.num_envs - 1) % args.num_steps] = values
-            for index, info in last_infos.items():
-                run.log_episode(step - args.num_envs + 1 + index, info)  # each env's own step, so none is logged twice
+            run.log_episodes(step, steps)
+            for index, info in steps.last_infos.items():
                 finished += 1, info["episode"]["r"], info["episode"]["l"]
                 discounted_return[index] = 0
 
@@ -339,12 +344,13 @@ def model_of(state: State) -> list:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    return to_bytes([{name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state)])
+    return to_bytes([settings_of(args, MODEL_SETTINGS), model_of(state), state.return_moments])
 
 
 def load_model(state: State, path: str | Path) -> State:
     actor, critic, obs_moments = restore_model(path, like=model_of(state), has_settings=True)
-    return state._replace(actor=actor, critic=critic, obs_moments=obs_moments)
+    return_moments = restore_appendix(path, like=state.return_moments)  # the unit of the critic's values
+    return state._replace(actor=actor, critic=critic, obs_moments=obs_moments, return_moments=return_moments)
 
 
 def model_settings(path: str | Path) -> dict[str, Any]:
@@ -360,7 +366,7 @@ def load_policy(path: str | Path, **overrides: Any) -> Policy:
 
 @plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings)
+    args = parse_args(Args, model_settings, new_weights_only=("initial_std",))
     if args.evaluate:
         with build_env(args) as env:
             state = load_model(init_state(args, env), args.evaluate)

@@ -30,9 +30,11 @@ from utils.flags import parse_args, saved_args, with_presets
 from utils.folder import has_checkpoint
 from utils.models import read_model, read_settings, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize, update_moments, warn_if_badly_scaled
-from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed
+from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
+from utils.run_flags import settings_of
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+from wrappers.vector import make_envs
 
 PRESETS = {
     "fast": {
@@ -58,6 +60,9 @@ MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_sizes", "critic_activation", "
 class Args:
     env_id: str = "Hopper-v4"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
+    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
+    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     preset: Literal["fast"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: PositiveInt = 1_000_000  # env steps to train for
     learning_rate: Positive = 3e-4  # Adam's step size, for the actor and the critics
@@ -87,7 +92,7 @@ class Args:
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
     save_model: bool = True  # write the final model into the run's folder
     track: bool = False  # log to Weights & Biases too
@@ -99,7 +104,7 @@ class Args:
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors, and each action dimension spans [-1, 1]."""
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode)
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, wrappers=args.wrappers)
 
 
 def mlp(x: jax.Array, sizes: tuple[int, ...], activation: Callable) -> jax.Array:
@@ -237,9 +242,8 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
     for _ in range(args.n_step - 1):
-        following = (last + 1) % len(buffer)
-        # After a reset, and after the newest row, the following row starts somewhere else.
-        goes_on = (buffer["obs"][following] == buffer["next_obs"][last]).all(-1) & (buffer["terminated"][last] == 0)
+        following = buffer.successor[last]
+        goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
         last, weight = np.where(goes_on, following, last), np.where(goes_on, args.gamma * weight, weight)
         reward = reward + goes_on * weight * buffer["reward"][last]
     # A discount acts as a chance of termination, so `td_target` needs no other change.
@@ -265,37 +269,34 @@ def updates_by(step: int, args: Args) -> int:
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
-    env = build_env(args)
-    buffer = ReplayBuffer(args.buffer_size, env.observation_space, env.action_space)
+    evaluator = Evaluator(args, build_env, greedy)
+    envs = make_envs(args, build_env, first_seed=args.seed)
+    buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
     rng = np.random.default_rng(args.seed)
-    state = init_state(args, env)
+    state = init_state(args, envs.first)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
 
-    evaluator = Evaluator(args, build_env, greedy)
-    with env, Run(args, __file__, partial(save_model, args=args), evaluator) as run:
-        steps_done, state = run.restore(state, buffer=buffer, env=env, rng=rng)
-        obs = env.current_obs
-        for step in range(steps_done + 1, args.total_timesteps + 1):
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator) as run:
+        steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng)
+        for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
+            obs, action_shape = envs.current_obs, (args.num_envs, envs.action_size)
             if args.normalize_obs:
                 state = state._replace(obs_moments=update_moments(state.obs_moments, obs))
 
             if step <= args.learning_starts and not args.init_from:
-                action = rng.uniform(-1, 1, env.action_size)
+                actions = rng.uniform(-1, 1, action_shape)
             else:
-                noise = rng.normal(0, args.exploration_noise, env.action_size)
-                action = np.clip(greedy(state, args, env)(obs) + noise, -1, 1)
+                noise = rng.normal(0, args.exploration_noise, action_shape)
+                actions = np.clip(greedy(state, args, envs.first)(obs) + noise, -1, 1)
 
-            next_obs, reward, terminated, truncated, info = env.step(action)
-            buffer.add(obs, action, reward, next_obs, terminated)
-            obs = next_obs
-            if terminated or truncated:
-                run.log_episode(step, info)
-                obs, _ = env.reset()
+            steps = envs.step(actions)
+            buffer.add_steps(obs, actions, steps)
+            run.log_episodes(step, steps)
 
-            for updates_done in range(updates_by(step - 1, args), updates_by(step, args)):
+            for updates_done in range(updates_by(step - args.num_envs, args), updates_by(step, args)):
                 if updates_done == 0 and not args.normalize_obs:
                     warn_if_badly_scaled(buffer["obs"])
                 learning_rate = args.learning_rate * (1 - args.anneal_lr * (step - 1) / args.total_timesteps)
@@ -313,9 +314,10 @@ def model_of(state: State) -> list:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    """With CleanRL's networks, the file has CleanRL's layout: no settings, only `model_of`."""
-    settings = {name: getattr(args, name) for name in MODEL_SETTINGS}
-    return to_bytes(model_of(state) if CLEANRL_NETWORKS.items() <= settings.items() else [settings, model_of(state)])
+    """With CleanRL's networks and no further settings, the file has CleanRL's layout: only `model_of`."""
+    settings = settings_of(args, MODEL_SETTINGS)
+    is_cleanrls = CLEANRL_NETWORKS.items() <= settings.items() and settings.keys() <= set(MODEL_SETTINGS)
+    return to_bytes(model_of(state) if is_cleanrls else [settings, model_of(state)])
 
 
 def load_model(state: State, path: str | Path) -> State:
@@ -326,8 +328,8 @@ def load_model(state: State, path: str | Path) -> State:
 
 
 def model_settings(path: str | Path) -> dict[str, Any]:
-    entries = len(read_model(path))
-    return read_settings(path, MODEL_SETTINGS) if entries == 2 else CLEANRL_NETWORKS | {"normalize_obs": entries == 4}
+    cleanrls = CLEANRL_NETWORKS | {"normalize_obs": len(read_model(path)) == 4}
+    return read_settings(path, MODEL_SETTINGS, otherwise=cleanrls)
 
 
 def load_policy(path: str | Path, **overrides: Any) -> Policy:

@@ -28,9 +28,11 @@ from utils.flags import parse_args, saved_args
 from utils.folder import OFFLINE_RESULT, has_checkpoint, offline_result
 from utils.models import read_settings, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize
-from utils.ranges import Count, Finite, Fraction, NonNegative, Positive, PositiveInt, ProperFraction, Seed
+from utils.ranges import Count, Finite, Fraction, NonNegative, Positive, PositiveInt, ProperFraction, Seed, keyword
 from utils.run import Run
+from utils.run_flags import settings_of
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+from wrappers.vector import make_envs
 
 UPDATES_PER_CALL = 100  # offline
 ALIASES = {"discount": "gamma", "hidden_sizes": "hidden_dims", "policy_frequency": "update_freq"}
@@ -43,6 +45,9 @@ class Args:
     download_dataset: bool = False  # fetch a Minari id that is not on this machine
     env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the one that the dataset names
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
+    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
+    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
+    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
     offline_steps: Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
     total_timesteps: Count = 100_000  # env steps that follow them
@@ -89,7 +94,7 @@ class Args:
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 5000  # steps between greedy evaluations; 0 evaluates only at the hand-over and at the end
-    eval_episodes: PositiveInt = 10  # episodes per evaluation
+    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
     save_model: bool = True  # write the final model into the run's folder
     track: bool = False  # log to Weights & Biases too
@@ -101,7 +106,8 @@ class Args:
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors, and each action dimension spans [-1, 1]."""
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, reference_scores=args.reference_scores)
+    scores, wrappers = args.reference_scores, args.wrappers
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, reference_scores=scores, wrappers=wrappers)
 
 
 def mlp(x: jax.Array, sizes: tuple[int, ...], layernorm: bool, dropout_rate: float = 0.0) -> jax.Array:
@@ -322,22 +328,23 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds. Steps count offline updates and then env steps."""
     args = with_dataset_settings(args)
-    env = build_env(args)
-    dataset = Dataset(args.dataset, env)
-    buffer = ReplayBuffer(args.buffer_size, env.observation_space, env.action_space)
+    evaluator = Evaluator(args, build_env, greedy)
+    envs = make_envs(args, build_env, first_seed=args.seed)
+    dataset = Dataset(args.dataset, envs.first)
+    buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
     spread = max(np.ptp(dataset.returns), abs(dataset.returns.mean()) / 4)  # an expert's returns are nearly equal
     obs_moments = dataset.obs_moments() if args.normalize_obs else None
-    state = init_state(args, env)._replace(obs_moments=obs_moments, reward_scale=jnp.float32(1000 / (spread or 1000)))
+    state = init_state(args, envs.first)
+    state = state._replace(obs_moments=obs_moments, reward_scale=jnp.float32(1000 / (spread or 1000)))
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know
     state = state._replace(reward_scale=jnp.float32(args.reward_scale or state.reward_scale))
     print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
 
-    evaluator = Evaluator(args, build_env, greedy)
-    with env, Run(args, __file__, partial(save_model, args=args), evaluator, offline_steps=args.offline_steps) as run:
-        step, state = run.restore(state, dataset=dataset, buffer=buffer, env=env, rng=rng)
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, offline_steps=args.offline_steps) as run:
+        step, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
         while step < args.offline_steps:
             progress = np.arange(step, min(step + UPDATES_PER_CALL, args.offline_steps)) / args.offline_steps
             batches = dataset.sample(rng, (len(progress), args.batch_size))
@@ -351,25 +358,23 @@ def train(args: Args) -> dict[str, Any]:
             state = hand_over(state, args)
             run.milestone(step, state, OFFLINE_RESULT)
 
-        obs = env.current_obs
-        for t in range(step - args.offline_steps + 1, args.total_timesteps + 1):
-            step = args.offline_steps + t
-            noise = np.clip(rng.normal(0, args.noise_scale, env.action_size), -args.max_noise, args.max_noise)
-            action = np.clip(greedy(state, args, env)(obs) + noise, -1, 1)
+        steps_done, last_step = step, args.offline_steps + args.total_timesteps
+        for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
+            obs, noise = envs.current_obs, rng.normal(0, args.noise_scale, (args.num_envs, envs.action_size))
+            actions = np.clip(greedy(state, args, envs.first)(obs) + noise.clip(-args.max_noise, args.max_noise), -1, 1)
 
-            next_obs, reward, terminated, truncated, info = env.step(action)
-            buffer.add(obs, action, reward, next_obs, terminated)
-            obs = next_obs
-            if terminated or truncated:
-                run.log_episode(step, info)
-                obs, _ = env.reset()
+            steps = envs.step(actions)
+            buffer.add_steps(obs, actions, steps)
+            run.log_episodes(step, steps)
 
-            remaining = 1 - args.decay_speed * (t - 1) / args.total_timesteps
-            alpha = max(args.temp_online * remaining, args.min_temp_online)
-            due = t % args.update_freq == 0
-            batch = mixed_batch(dataset, preloaded, buffer, rng, args)
-            state, metrics = online_update(state, batch, alpha, due, due and t > args.critic_warmup, args)
-            run.log(step, metrics | {"losses/regularizer_weight": alpha}, every=100)
+            online_steps = step - args.offline_steps
+            for t in range(online_steps - args.num_envs + 1, online_steps + 1):  # one update for each transition
+                remaining = 1 - args.decay_speed * (t - 1) / args.total_timesteps
+                alpha = max(args.temp_online * remaining, args.min_temp_online)
+                due = t % args.update_freq == 0
+                batch = mixed_batch(dataset, preloaded, buffer, rng, args)
+                state, metrics = online_update(state, batch, alpha, due, due and t > args.critic_warmup, args)
+                run.log(step, metrics | {"losses/regularizer_weight": alpha}, every=100)
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)
@@ -381,7 +386,7 @@ def model_of(state: State) -> list:
 
 
 def save_model(state: State, args: Args) -> bytes:
-    return to_bytes([{name: getattr(args, name) for name in MODEL_SETTINGS}, model_of(state)])
+    return to_bytes([settings_of(args, MODEL_SETTINGS), model_of(state)])
 
 
 def load_model(state: State, path: str | Path) -> State:

@@ -10,7 +10,7 @@ from benchmarks.timing import ROOT
 from evals.check import check
 
 SCRIPT = ROOT / "td3_continuous_action_jax.py"
-STORE = "buffer.add(obs, action, reward, next_obs, terminated)"
+STORE = "buffer.add_steps(obs, actions, steps)"
 
 
 class Bug(NamedTuple):
@@ -22,15 +22,15 @@ class Bug(NamedTuple):
 BUGS = {
     "wrong discount": Bug("batch.reward + args.gamma *", "batch.reward + args.gamma**2 *", "the discount acts as"),
     "wrong reward sign": Bug("return batch.reward +", "return -batch.reward +", "wrong sign"),
-    "time limit as terminal": Bug(STORE, STORE[:-1] + " or truncated)", "time limit"),
-    "terminal bootstraps": Bug("(1 - batch.terminated) * ", "", "terminal step bootstraps"),
-    "stale next observation": Bug(STORE, STORE.replace("next_obs", "obs"), "next observation is stale"),
-    "post-reset next observation": Bug(
-        "obs, _ = env.reset()", 'obs, _ = env.reset(); buffer["next_obs"][-1] = obs', "after the reset"
+    "time limit as terminal": Bug(
+        STORE, STORE[:-1] + "._replace(terminated=steps.terminated | steps.truncated))", "time limit"
     ),
+    "terminal bootstraps": Bug("(1 - batch.terminated) * ", "", "terminal step bootstraps"),
+    "stale next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=obs))", "next observation is stale"),
+    "post-reset next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=envs.current_obs))", "after the reset"),
     "actions too small": Bug("return nn.tanh(", "return 0.5 * nn.tanh(", "scale or offset"),
-    "actions too large": Bug("env.step(action)", "env.step(2 * action)", "scale or offset"),
-    "actions offset": Bug("env.step(action)", "env.step(action + 0.5)", "scale or offset"),
+    "actions too large": Bug("envs.step(actions)", "envs.step(2 * actions)", "scale or offset"),
+    "actions offset": Bug("envs.step(actions)", "envs.step(actions + 0.5)", "scale or offset"),
     "actor descends": Bug("return -jnp.mean(q_value(", "return jnp.mean(q_value(", "lowest value"),
     "targets never move": Bug(
         "optax.incremental_update(critics, state.critic_targets, args.tau)", "state.critic_targets", "never move"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from evals.recording import Recording
 from evals.video import Camera, check_rendering
@@ -15,9 +16,11 @@ from utils import folder
 from utils.errors import NotFiniteError, UserError, warn
 from utils.generators import GlobalGenerators, generators_preserved
 from utils.run import hub
+from utils.run_flags import run_flags
 from utils.scores import summarize
 from wrappers.episodes import Episodes
-from wrappers.make import Policy
+from wrappers.layers import layers
+from wrappers.make import Policy, checked
 
 STEP_CAP = 10_000  # for an env without a time limit
 
@@ -31,30 +34,43 @@ class Evaluator:
         build_env: Callable[[Any, str | None], Episodes],
         greedy: Callable[[Any, Any, Episodes], Policy],
     ) -> None:
-        self.args, self._build_env, self._greedy = args, build_env, greedy
-        self._films = args.capture_video or args.upload_model
+        self.args, self._flags, self._greedy = args, run_flags(args), greedy
+        self._build_env = lambda render_mode: checked(build_env(args, render_mode))
+        self._films = self._flags.capture_video or self._flags.upload_model
         self._warned_of_cap = False
-        self._recording = Recording(args) if args.evaluate and getattr(args, "record_dataset", None) else None
+        self._recording = Recording(self._flags) if self._flags.evaluate and self._flags.record_dataset else None
         if self._films:
             try:
                 with generators_preserved():
-                    check_rendering(lambda render_mode: build_env(args, render_mode))
+                    check_rendering(self._build_env)
             except UserError as error:
-                if args.capture_video:
+                if self._flags.capture_video:
                     raise
                 warn(f"the upload will have no video: {error}")
                 self._films = False
 
+    def try_env(self, step: bool) -> Exception | None:
+        """What keeps one more env from being built, if anything does. With `step`, it also takes one."""
+        with generators_preserved():
+            try:
+                env = self._build_env(None)
+            except Exception as error:
+                return error
+            with env:
+                if step:
+                    env.step(np.zeros(env.action_size))
+        return None
+
     def play(self, state: Any, video: Path) -> Generator[dict[str, Any], None, None]:
         """Yield the last `info` of each episode. The first is filmed into `video`, if the flags ask for it."""
-        with generators_preserved(), closing(self._build_env(self.args, "rgb_array" if self._films else None)) as env:
+        with generators_preserved(), closing(self._build_env("rgb_array" if self._films else None)) as env:
             policy = self._greedy(state, self.args, env)
             if self._recording:
                 policy = self._recording.tap(env, policy)
-            for episode in range(self.args.eval_episodes):
+            for episode in range(self._flags.eval_episodes):
                 # A dataset must not hold the starts on which a policy learnt from it is then evaluated.
                 key = (episode, 1) if self._recording else (episode,)
-                seed = int(np.random.SeedSequence(self.args.seed, spawn_key=key).generate_state(1)[0] >> 1)
+                seed = int(np.random.SeedSequence(self._flags.seed, spawn_key=key).generate_state(1)[0] >> 1)
                 try:
                     yield self._episode(env, policy, seed, Camera(env, video) if self._films and episode == 0 else None)
                 except NotFiniteError as error:
@@ -62,11 +78,10 @@ class Evaluator:
 
     def report(self, state: Any, script: str | Path) -> None:
         """`--evaluate`: play the loaded state and print the result as JSON. The run's folder is only read."""
-        args, path = self.args, Path(self.args.evaluate)
-        if config := folder.config_beside(path):
-            folder.warn_if_edited(folder.folder_of(path), config, Path(script))
-        repo_id = hub.repository(args) if args.upload_model else None
-        video = Path("videos", f"{folder.default_path(args, time.time_ns()).name}.mp4")
+        args, path = self.args, Path(self._flags.evaluate)
+        folder.warn_if_edited(path, Path(script))
+        repo_id = hub.repository(args) if self._flags.upload_model else None
+        video = Path("videos", f"{folder.default_path(self._flags, time.time_ns()).name}.mp4")
         returns, means = summarize(list(self.play(state, video)))
         if self._recording:
             self._recording.write()
@@ -79,7 +94,8 @@ class Evaluator:
     def _episode(self, env: Episodes, policy: Policy, seed: int, camera: Camera | None) -> dict[str, Any]:
         GlobalGenerators.seed(seed)
         obs, info = env.reset(seed=seed)
-        cap = (env.given.spec and env.given.spec.max_episode_steps) or STEP_CAP
+        limits = (layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit))
+        cap = next(limits, STEP_CAP)
         try:
             for _ in range(cap):
                 if camera:
@@ -88,7 +104,7 @@ class Evaluator:
                 if terminated or truncated:
                     break
             else:
-                info = {**info, **env.totals()}
+                info = env.last_info(info)
                 if not self._warned_of_cap:
                     warn(
                         f"evaluation cuts episodes at {cap} steps; --env-kwargs max_episode_steps=N sets another limit"

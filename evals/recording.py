@@ -2,17 +2,20 @@
 
 import copy
 import dataclasses
+import json
 import shutil
 import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import WrapperSpec
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from utils.errors import UserError, require_extra
 from utils.folder import writing
 from wrappers.episodes import Episodes
+from wrappers.layers import layers
 from wrappers.make import Policy
 
 
@@ -36,6 +39,15 @@ class Tap(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
+def _storable(wrapper: WrapperSpec) -> WrapperSpec:
+    """Without its arguments, if one is a function or the like."""
+    try:
+        json.dumps(wrapper.kwargs)
+    except TypeError:
+        return dataclasses.replace(wrapper, kwargs=None)
+    return wrapper
+
+
 class Recording:
     """Refuses a malformed or taken id at once, before any episode is played."""
 
@@ -57,10 +69,8 @@ class Recording:
         self.episodes: list[dict[str, list]] = []
 
     def tap(self, env: Episodes, policy: Policy) -> Policy:
-        """Listen just above the plain env, and return the policy with its noise."""
-        layer: Any = env
-        while layer.env is not env.given:
-            layer = layer.env
+        """Listen just above the user's wrappers, and return the policy with its noise."""
+        layer = layers(env, above=env.given)[-1]
         layer.env, self.given = Tap(env.given, self.episodes), env.given
         rng = np.random.default_rng(self.args.seed)
         return lambda obs: np.clip(policy(obs) + rng.normal(0, self.args.record_noise, env.action_size), -1, 1)
@@ -73,6 +83,7 @@ class Recording:
         if callable(spec.entry_point):  # a spec is stored as JSON
             kind = type(env.unwrapped)
             spec = dataclasses.replace(spec, entry_point=f"{kind.__module__}:{kind.__qualname__}")
+        spec = dataclasses.replace(spec, additional_wrappers=tuple(map(_storable, spec.additional_wrappers)))
         description = f"{self.args.exp_name} on {spec.id}, with action noise of {self.args.record_noise} half-widths"
         self._check_free()
         try:
@@ -91,6 +102,8 @@ class Recording:
                 dataset.update_dataset_from_buffer([self._buffer(episode) for episode in self.episodes])
                 if module := self.args.env_id.rpartition(":")[0]:  # importing it registers the id
                     dataset.storage.update_metadata({"env_module": module})
+                if self.args.wrappers:
+                    dataset.storage.update_metadata({"wrappers": list(self.args.wrappers)})
         except BaseException:
             shutil.rmtree(self.path, ignore_errors=True)  # half a dataset would hold on to the id
             raise

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from utils.errors import UserError, install_hint, require_extra, warn
 
@@ -26,7 +27,7 @@ def check_rendering(build_env: Callable[[str | None], gym.Env]) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
     env = build_env("rgb_array")
     try:
-        env.render()
+        frame = env.render()
     except gym.error.DependencyNotInstalled as error:
         raise UserError(f"cannot film: the env cannot import {error.__cause__}; {install_hint('video')}") from error
     except Exception as error:
@@ -41,6 +42,20 @@ def check_rendering(build_env: Callable[[str | None], gym.Env]) -> None:
             "install EGL (apt install libegl1 libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa"
         ) from error
     env.close()
+    as_picture(frame)
+
+
+def as_picture(frame: Any) -> np.ndarray:
+    """A frame as RGB bytes of even sizes, which players need. It may be grey, and have colours from 0 to 1."""
+    picture = np.asarray(frame)
+    picture = picture[..., None] if picture.ndim == 2 else picture
+    if picture.ndim != 3 or picture.shape[2] not in (1, 3, 4) or min(picture.shape[:2]) < 2:
+        given = "None" if frame is None else f"the shape {np.shape(frame)}"
+        raise UserError(f"cannot film: the env's render gives {given}; return an array of (height, width, 3)")
+    height, width = (size - size % 2 for size in picture.shape[:2])
+    if picture.dtype.kind in "fb" and picture.max() < 1.5:
+        picture = np.rint(255 * picture.astype(np.float32))
+    return np.broadcast_to(picture[:height, :width, :3], (height, width, 3)).clip(0, 255).astype(np.uint8)
 
 
 class Camera:
@@ -59,14 +74,13 @@ class Camera:
         from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
 
         if not self.failed and (last or self.calls % self.stride == 0):
-            frame: Any = self.env.render()
-            height, width = (size - size % 2 for size in frame.shape[:2])  # players need even sizes
             try:
+                picture = as_picture(self.env.render())
                 if self.writer is None:
                     self.path.parent.mkdir(parents=True, exist_ok=True)
-                    self.writer = FFMPEG_VideoWriter(str(self.path.absolute()), (width, height), self.fps)
-                self.writer.write_frame(frame[:height, :width, :3].astype("uint8"))
-            except OSError as error:  # a full disk, or a Ctrl-C that also reached ffmpeg
+                    self.writer = FFMPEG_VideoWriter(str(self.path.absolute()), picture.shape[1::-1], self.fps)
+                self.writer.write_frame(picture)
+            except (OSError, UserError) as error:  # a bad frame, a full disk, or a Ctrl-C that also reached ffmpeg
                 warn(f"cannot write {self.path}: {str(error)[:200]}")
                 self.failed = True
         self.calls += 1

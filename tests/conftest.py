@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from utils.errors import warn_once
+
 TESTS = Path(__file__).parent
 
 # Set before JAX is imported, and inherited by every script that a test starts.
@@ -26,3 +28,4 @@ for number in (signal.SIGHUP, signal.SIGINT):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()

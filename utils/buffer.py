@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import psutil
 
+from envs.machine import usable_memory
 from utils.errors import UserError
 
 
@@ -30,16 +30,19 @@ def join(*batches: Batch) -> Batch:
 
 def check_memory(rows: int, bytes_per_row: int, setting: str = "--buffer-size") -> None:
     # The system hands out pages as they are written, so without this the run would die hours in.
-    needed, total = rows * bytes_per_row, psutil.virtual_memory().total
+    needed, total = rows * bytes_per_row, usable_memory()
     if needed > total:
         raise UserError(
-            f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f} GB; "
+            f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and this process may use {total / 1e9:,.1f} GB; "
             f"set {setting} well below {total // bytes_per_row}"
         )
 
 
 class ReplayBuffer:
-    """The newest `capacity` transitions, as float32 columns. `extra` gives the row shape of each further column."""
+    """The newest `capacity` transitions, as float32 columns. `extra` gives the row shape of each further column.
+
+    `successor` has, for each row, the index of the next step of its episode, or -1 if the buffer has none.
+    """
 
     def __init__(
         self,
@@ -52,8 +55,11 @@ class ReplayBuffer:
         shapes: dict[str, Any] = dict(obs=obs, action=action, reward=(), next_obs=obs, terminated=(), **extra or {})
         check_memory(capacity, 4 * sum(map(math.prod, shapes.values())))
         self.columns = {name: np.zeros((capacity, *shape), np.float32) for name, shape in shapes.items()}
+        self.successor = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
         self.capacity = capacity
         self.added = 0
+        self.open_rows = np.array([-1])  # each env's newest row, counted over all ever added, if its episode goes on
+        self.just_loaded = False
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -63,15 +69,34 @@ class ReplayBuffer:
         return self.columns[name][: len(self)]
 
     def add(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, **extra: Any) -> int:
-        """Store a transition over the oldest one, and return its index."""
-        row = dict(obs=obs, action=action, reward=reward, next_obs=next_obs, terminated=terminated, **extra)
-        if row.keys() != self.columns.keys():
-            raise TypeError(f"the buffer has the columns {list(self.columns)}, but got {list(row)}")
-        index = self.added % self.capacity
-        for name, value in row.items():
-            self.columns[name][index] = value
+        """Store one transition over the oldest, and return its index.
+
+        It counts as the successor of the row before if it starts where that one ended. `add_steps` need not guess.
+        """
+        index, before = self.added % self.capacity, (self.added - 1) % self.capacity
+        follows = self.added and not self.columns["terminated"][before]
+        if follows and (self.columns["next_obs"][before] == np.asarray(obs, np.float32)).all():
+            self.successor[before] = index
+        self._store(
+            index, dict(obs=obs, action=action, reward=reward, next_obs=next_obs, terminated=terminated, **extra)
+        )
         self.added += 1
         return index
+
+    def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any, **extra: Any) -> np.ndarray:
+        """Store a row for each env, and return their indices. `steps` is what `envs.step(actions)` gave."""
+        counts = self.added + np.arange(len(obs))
+        indices, earlier = counts % self.capacity, self.open_rows % self.capacity
+        goes_on = self.open_rows >= max(self.added - self.capacity, 0)
+        if self.just_loaded:  # a resume that could not rebuild an episode has started a new one
+            goes_on = goes_on & (self.columns["next_obs"][earlier] == obs).reshape(len(obs), -1).all(-1)
+        if goes_on.any():
+            self.successor[earlier[goes_on]] = indices[goes_on]
+        transitions = dict(obs=obs, action=actions, reward=steps.reward, next_obs=steps.next_obs)
+        self._store(indices, dict(**transitions, terminated=steps.terminated, **extra))
+        self.open_rows, self.just_loaded = np.where(steps.terminated | steps.truncated, -1, counts), False
+        self.added += len(obs)
+        return indices
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Batch:
         """Uniform rows, with replacement. A shape of (n, batch size) gives a stack of n batches."""
@@ -83,7 +108,8 @@ class ReplayBuffer:
         return Batch(**transition, indices=indices, extra=rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"added": self.added, "columns": {name: self[name] for name in self.columns}}
+        links = {"successor": self.successor[: len(self)], "open_rows": self.open_rows}
+        return {"added": self.added, "columns": {name: self[name] for name in self.columns}} | links
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Takes the arrays out of `saved`, so that each is freed once it is copied."""
@@ -94,3 +120,24 @@ class ReplayBuffer:
             raise ValueError(f"its columns are {shapes} there and {needed} here")
         for name in self.columns:
             self[name][:] = saved["columns"].pop(name)
+        self.successor[: len(self)] = saved["successor"] if "successor" in saved else self._guess_successors()
+        newest_goes_on = self.added and not self.columns["terminated"][(self.added - 1) % self.capacity]
+        self.open_rows = saved.get("open_rows", np.array([self.added - 1 if newest_goes_on else -1]))
+        self.just_loaded = True
+
+    def _store(self, where: Any, row: dict[str, Any]) -> None:
+        if row.keys() != self.columns.keys():
+            raise TypeError(f"the buffer has the columns {list(self.columns)}, but got {list(row)}")
+        for name, value in row.items():
+            self.columns[name][where] = value
+        self.successor[where] = -1
+
+    def _guess_successors(self) -> np.ndarray:
+        """For a checkpoint of format 1, which has one env and no links: by the rule of `add`."""
+        successor = np.full(len(self), -1)
+        for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 10_000):  # so that no column is copied whole
+            following = (rows + 1) % max(len(self), 1)
+            same = self["obs"][following] == self["next_obs"][rows]
+            goes_on = same.all(tuple(range(1, same.ndim))) & (self["terminated"][rows] == 0)
+            successor[rows] = np.where(goes_on & (rows != (self.added - 1) % self.capacity), following, -1)
+        return successor

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 
 
@@ -14,6 +15,10 @@ class UserError(Exception):
 
 class NotFiniteError(UserError):
     """A NaN or an infinity turned up. The run adds the step to the message."""
+
+
+class EnvFault(UserError):
+    """The env breaks Gymnasium's interface. If that shows at a run's first step, the run leaves no folder."""
 
 
 @contextmanager
@@ -35,6 +40,12 @@ def warn(message: str) -> None:
     from tqdm import tqdm
 
     tqdm.write(f"warning: {one_line(message)}", file=sys.stderr)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what every env of a run would say."""
+    warn(message)
 
 
 def install_hint(extra: str) -> str:

@@ -1,51 +1,22 @@
-"""The run folder: its name, its lock, and the files that describe the run."""
+"""The run folder: its name, and reading and writing the files that describe the run."""
 
-import dataclasses
-import itertools
+import hashlib
 import json
 import os
-import platform
 import re
 import shlex
-import shutil
-import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import filelock
-
-from envs.machine import usable_cores
 from utils.errors import UserError, warn
-from utils.flags.spelling import parse_pairs
-from utils.ranges import flag
+from utils.run_flags import run_flags
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.npz", ".lock"
 OFFLINE_RESULT = "offline_result.cleanrl_model"
-
-# These steer a run without changing what it learns, so a resume may change them.
-STEERING_FLAGS = frozenset(
-    {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
-    | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
-    | {"cuda", "compile", "threads", "backend", "download_dataset", "record_dataset", "record_noise"}
-)
-LIBRARIES = {
-    "onefile-rl",
-    "numpy",
-    "gymnasium",
-    "mujoco",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "torch",
-    "stable_baselines3",
-}
 
 
 def safe_name(text: str) -> str:
@@ -111,6 +82,9 @@ def read_config(path: Path) -> dict[str, Any] | None:
         if not (isinstance(config, dict) and isinstance(config.get("format_version"), int)):
             raise UserError(f"{path / CONFIG} is not the config of a run: it has no format_version")
         check_version(path / CONFIG, config["format_version"])
+        for name in (config.get("model", ""), *config.get("scripts", ())):
+            if Path(name).name != name:  # or an upload would publish it
+                raise UserError(f"{path / CONFIG} names {name}, which is not a file of that folder")
     return config
 
 
@@ -125,9 +99,9 @@ def config_beside(path: str | Path) -> dict[str, Any] | None:
         return read_config(Path(path))
     # A model that was copied elsewhere may lie beside some other config.json.
     config = read_json(Path(path).parent / CONFIG)
-    return (
-        read_config(Path(path).parent) if isinstance(config, dict) and config.get("model") == Path(path).name else None
-    )
+    is_ours = isinstance(config, dict) and "format_version" in config and "model" in config
+    models = (config["model"], OFFLINE_RESULT, *config.get("checksums", ())) if config and is_ours else ()
+    return read_config(Path(path).parent) if Path(path).name in models else None
 
 
 def is_finished(path: Path, total_timesteps: int) -> bool:
@@ -137,7 +111,8 @@ def is_finished(path: Path, total_timesteps: int) -> bool:
 
 def has_checkpoint(args: Any) -> bool:
     """Whether this run will continue from a checkpoint."""
-    return bool(args.resume and args.run_dir and Path(args.run_dir, CHECKPOINT).exists())
+    flags = run_flags(args)
+    return bool(flags.resume and flags.run_dir and Path(flags.run_dir, CHECKPOINT).exists())
 
 
 def offline_result(path: str | Path) -> Path:
@@ -149,97 +124,20 @@ def offline_result(path: str | Path) -> Path:
     return Path(path, OFFLINE_RESULT)
 
 
-def frozen(value: Any) -> Any:
-    """JSON's lists as tuples, since `Args` must be hashable."""
-    return tuple(map(frozen, value)) if isinstance(value, list) else value
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def check_same_run(args: Any, config: dict[str, Any]) -> None:
-    # A flag that is newer than the run counts as having had its default.
-    defaults = {field.name: field.default for field in dataclasses.fields(args)}
-    given, defaults = json.loads(json.dumps([dataclasses.asdict(args), defaults], default=str))
-    for name, value in given.items():
-        saved = config["args"].get(name, defaults[name])
-        differs = parse_pairs(saved) != parse_pairs(value) if name == "env_kwargs" else saved != value
-        # A dataset may move, since the checkpoint holds its fingerprint.
-        if differs and name not in STEERING_FLAGS | {"dataset"}:
-            raise UserError(
-                f"{flag(name)} cannot change on resume: the run has {saved}, not {value}. "
-                f"For a new run from its weights, use --init-from {args.run_dir}"
-            )
-
-
-@contextmanager
-def claim(args: Any) -> Iterator[Path]:
-    """Create or open the run's folder, and keep other processes out of it."""
-    path = Path(args.run_dir) if args.run_dir else _new_folder(args)
-    with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(path / LOCK)  # the system frees it when its process dies
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"another process is training in {path}; stop it, or choose another --run-dir") from None
-    try:
-        if not args.resume and ((path / CONFIG).exists() or (path / CHECKPOINT).exists()):
-            raise UserError(f"{path} already holds a run; add --resume to continue it, or choose another --run-dir")
-        yield path
-    finally:
-        lock.release()
-        if not set(os.listdir(path)) - {LOCK} and path.resolve() != Path.cwd():  # refused before it began
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def _new_folder(args: Any) -> Path:
-    for second in itertools.count(int(time.time())):
-        path = default_path(args, second)
-        with writing(path):
-            path.parent.mkdir(exist_ok=True)
-            try:
-                path.mkdir()
-                break
-            except FileExistsError:  # another run began in the same second
-                continue
-    return path
-
-
-def new_config(script: Path, device: str) -> dict[str, Any]:
-    installed = {library.name: library.version for library in metadata.distributions() if library.name in LIBRARIES}
-    commit = None
-    if shutil.which("git"):
-        git = subprocess.run(
-            ["git", "rev-parse", "HEAD"], cwd=script.parent, capture_output=True, text=True, check=False
-        )
-        commit = git.stdout.strip() if git.returncode == 0 else None
-    versions = {"python": platform.python_version(), **dict(sorted(installed.items()))}
-    return {
-        "format_version": FORMAT_VERSION,
-        "versions": versions,
-        "git_commit": commit,
-        "device": device,
-        "cores": len(usable_cores()),
-        "scripts": [],
-    }
-
-
-def warn_if_edited(path: Path, config: dict[str, Any], script: Path) -> bool:
-    """Say so if `script` is not the code that last trained this run."""
-    copy = path / config["scripts"][-1]
-    edited = copy.exists() and copy.read_bytes().splitlines() != script.read_bytes().splitlines()
+def warn_if_edited(path: str | Path, script: Path) -> bool:
+    """Say so if `script` is not the code that last trained the run or model at `path`."""
+    config = config_beside(path)
+    copy = folder_of(path) / config["scripts"][-1] if config and config["scripts"] else None
+    edited = bool(copy and copy.exists() and copy.read_bytes().splitlines() != script.read_bytes().splitlines())
     if edited:
         warn(
             f"{script} differs from the run's own copy, {copy}; a changed network can fit every shape and score wrongly"
         )
     return edited
-
-
-def keep_script(path: Path, config: dict[str, Any], script: Path, step: int) -> None:
-    """Copy the script into the run's folder, beside any other version that has run there."""
-    if config["scripts"] and not warn_if_edited(path, config, script):
-        return
-    name = f"{script.stem}.v{len(config['scripts']) + 1}-from-step-{step}.py" if config["scripts"] else script.name
-    write_bytes(path / name, script.read_bytes())
-    config["scripts"].append(name)
 
 
 def command(script: Path, *flags: object) -> str:

@@ -1,11 +1,13 @@
 """Python's and NumPy's global random generators, which users' envs and other libraries draw from."""
 
+import copy
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalGenerators:
@@ -22,6 +24,38 @@ class GlobalGenerators:
     def load_state_dict(saved: dict[str, Any]) -> None:
         random.setstate(saved["python"])
         np.random.set_state(saved["numpy"])
+
+
+class OwnGenerators:
+    """A private copy of the global generators, which stands in for them while it is entered.
+
+    Each of several envs has one, so what it draws does not depend on which others share its process.
+    """
+
+    def __init__(self) -> None:
+        self.python, self.numpy = random.getstate(), copy.deepcopy(get_bit_generator())
+
+    def __enter__(self) -> None:
+        python, numpy = random.getstate(), get_bit_generator()
+        random.setstate(self.python)
+        set_bit_generator(self.numpy)
+        self.python, self.numpy = python, numpy
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()  # swaps them back
+
+
+def state_of(generator: Any) -> dict[str, Any]:
+    """Of a Generator, or of the older RandomState that dm_control has."""
+    is_old = isinstance(generator, np.random.RandomState)
+    return generator.get_state(legacy=False) if is_old else generator.bit_generator.state
+
+
+def set_state(generator: Any, state: dict[str, Any]) -> None:
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
 
 
 @contextmanager

@@ -10,26 +10,42 @@ import numpy as np
 from flax import serialization
 
 from utils import folder
-from utils.errors import UserError
-from utils.run import checkpoint
+from utils.archive import model_in, named_leaves
+from utils.errors import UserError, warn_once
 
 
 def model_bytes(path: str | Path) -> bytes:
-    """The model at `path`: a model file, or a run folder, finished or not."""
-    path = Path(path)
+    """The model at `path`: a model file, or the newest of a run folder, finished or not."""
+    path, config = Path(path), folder.config_beside(path)
+    home = folder.folder_of(path)
+    checkpoint = home / folder.CHECKPOINT
+    # A run that is extended, or finishes under --no-save-model, leaves its earlier model file behind.
+    is_newest = bool(config and (home / folder.RESULTS).exists() and config["args"].get("save_model", True))
     if path.is_dir():
-        config = folder.read_config(path)
         files = [path / config["model"]] if config else sorted(path.glob("*.cleanrl_model"))
         found = len(files) == 1 and files[0].exists()
-        if (path / folder.CHECKPOINT).exists() and not (found and (path / folder.RESULTS).exists()):
-            return checkpoint.load_model(path / folder.CHECKPOINT)
+        if checkpoint.exists() and not (found and is_newest):
+            return model_in(checkpoint)
         if not found:
             raise UserError(f"{path} holds neither a checkpoint nor one model; give a run's folder or a model file")
         path = files[0]
     try:
-        return path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; give a run's folder or a model file") from error
+    if config:
+        is_final = path.name == config["model"]
+        written = config.get("checksums", {}).get(path.name)
+        if not written and is_final and is_newest and checkpoint.exists():  # format 1 has no checksums
+            written = [folder.checksum(model_in(checkpoint))]
+        if written and folder.checksum(content) not in written:
+            raise UserError(
+                f"{path} is damaged: it is not the file that its run saved. Restore it, or delete it so that the run's "
+                "folder gives the checkpoint's model. If you changed it on purpose, move it out of the folder"
+            )
+        if is_final and not is_newest:
+            warn_once(f"{path} may be older than its run, whose newest model is in {folder.CHECKPOINT}")
+    return content
 
 
 def to_bytes(model: Any) -> bytes:
@@ -61,14 +77,18 @@ def check_fit(path: str | Path, saved: dict[str, Any], needed: dict[str, Any]) -
             )
 
 
-def read_settings(path: str | Path, names: Sequence[str]) -> dict[str, Any]:
-    """The flags in a model of the layout [settings, weights]."""
-    settings = read_model(path).get("0")
+def read_settings(path: str | Path, names: Sequence[str], otherwise: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The flags in a model of the layout [settings, weights], among which must be `names`.
+
+    `otherwise` stands for them in a model of weights alone.
+    """
+    model = read_model(path)
+    if otherwise is not None and not _has_settings(model):
+        return otherwise
+    settings = model.get("0")
     if not (isinstance(settings, dict) and settings.keys() >= set(names)):
         raise UserError(f"{path} is not a model of this script: it lacks the settings {', '.join(names)}")
-    # Flax stores a tuple as a dict with the keys "0", "1" and so on.
-    values = {name: settings[name] for name in names}
-    return {name: tuple(v[str(i)] for i in range(len(v))) if isinstance(v, dict) else v for name, v in values.items()}
+    return {name: _with_tuples(value) for name, value in settings.items()}
 
 
 def restore_model(path: str | Path, like: Any, has_settings: bool | None = None) -> Any:
@@ -77,8 +97,28 @@ def restore_model(path: str | Path, like: Any, has_settings: bool | None = None)
     The file is [settings, weights], or the weights alone. Without `has_settings`, it may be either.
     """
     saved = read_model(path)
-    if has_settings is None:
-        has_settings = isinstance(saved.get("0"), dict) and "env_id" in saved["0"]
-    saved = saved.get("1", {}) if has_settings else saved
-    check_fit(path, checkpoint.named_leaves(saved), checkpoint.named_leaves(serialization.to_state_dict(like)))
+    if _has_settings(saved) if has_settings is None else has_settings:
+        saved = saved.get("1", {})
+    return _restore(path, saved, like)
+
+
+def restore_appendix(path: str | Path, like: Any) -> Any:
+    """The third entry of [settings, weights, appendix], which only further training needs. Without one, `like`."""
+    saved = read_model(path).get("2")
+    return like if saved is None or like is None else _restore(path, saved, like)
+
+
+def _restore(path: str | Path, saved: dict[str, Any], like: Any) -> Any:
+    check_fit(path, named_leaves(saved), named_leaves(serialization.to_state_dict(like)))
     return jax.tree.map(jnp.array, serialization.from_state_dict(like, saved))
+
+
+def _has_settings(model: dict[str, Any]) -> bool:
+    return isinstance(model.get("0"), dict) and "env_id" in model["0"]
+
+
+def _with_tuples(value: Any) -> Any:
+    """Flax stores a tuple as a dict with the keys "0", "1" and so on."""
+    if isinstance(value, dict) and all(key.isdecimal() for key in value):
+        return tuple(_with_tuples(value[key]) for key in sorted(value, key=int))
+    return value

@@ -13,21 +13,23 @@ import numpy as np
 import torch
 from stable_baselines3.common import buffers
 
+from utils.archive import named_leaves
 from utils.buffer import Batch, check_memory
 from utils.errors import UserError
 from utils.models import check_fit, model_bytes
-from utils.run.checkpoint import named_leaves
+from utils.run_flags import run_flags
 
 
 def set_up_torch(args: Any) -> torch.device:
     """Seed PyTorch, apply the flags that concern it, and return the device."""
-    if args.compile and not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")):
+    flags = run_flags(args)
+    if flags.compile and not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")):
         raise UserError("--compile needs a C++ compiler; install g++, set CXX, or leave the flag out")
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.manual_seed(flags.seed)
+    torch.backends.cudnn.deterministic = flags.torch_deterministic
     torch.set_num_threads(1)  # the tensors are too small to share out
     torch.set_flush_denormal(True)  # a dead unit's Adam moments decay into them, and they are very slow
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if flags.cuda and torch.cuda.is_available() else "cpu")
 
 
 @cache
@@ -51,7 +53,7 @@ class TorchGenerators:
 
 
 class TorchReplayBuffer:
-    """Stable-Baselines3's buffer, for one env. It samples from NumPy's global generator, which every run saves."""
+    """Stable-Baselines3's buffer. It samples from NumPy's global generator, which every run saves."""
 
     COLUMNS = ("observations", "actions", "rewards", "next_observations", "dones")
 
@@ -65,6 +67,11 @@ class TorchReplayBuffer:
 
     def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
         self.store.add(obs, next_obs, action, np.array(reward), np.array(terminated), [])
+
+    def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any) -> None:
+        """Store a row for each env. `steps` is what `envs.step(actions)` gave."""
+        for row in zip(obs, actions, steps.reward, steps.next_obs, steps.terminated, strict=True):
+            self.add(*row)
 
     def sample(self, batch_size: int) -> Batch:
         rows = self.store.sample(batch_size)

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import sys
-from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from tyro.conf import arg
 
 from utils.errors import UserError
+
+Value = TypeVar("Value")
 
 
 class Range(NamedTuple):
@@ -24,6 +26,11 @@ NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more"),
 Positive = Annotated[float, Range(sys.float_info.min, math.inf, "a finite number above 0"), arg(metavar="FLOAT>0")]
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
 ProperFraction = Annotated[float, Range(0, math.nextafter(1, 0), "from 0 to below 1"), arg(metavar="0..<1")]
+
+
+def keyword(default: Value) -> Value:
+    """A field of `Args` that is given by name only, so that adding it moves no other field's position."""
+    return dataclasses.field(default=default, kw_only=True)
 
 
 def flag(name: str) -> str:

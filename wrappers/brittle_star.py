@@ -5,15 +5,23 @@ others are counted from there, and every vector is given in that arm's frame. On
 five directions. A body with unequal arms keeps its own numbering.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import mujoco
 import numpy as np
 from gymnasium import spaces
 
 from envs.brittle_star.body import ARMS
 from envs.brittle_star.env import BrittleStarEnv, BrittleStarVectorEnv
-from wrappers.spaces import UnitAction
+from utils.errors import UserError, warn_once
+from utils.memory import check_room
+from utils.run_flags import run_flags
+from wrappers.episodes import Episodes, Steps, check_finite
+from wrappers.layers import layers
+from wrappers.make import Wrap, make_env, make_given
+from wrappers.spaces import FlatObservation, UnitAction
 
 ARM_DIRECTIONS = np.exp(2j * np.pi * np.arange(ARMS) / ARMS)  # vectors in the plane are complex numbers, x + iy
 
@@ -84,8 +92,16 @@ class OwnObservation(gym.ObservationWrapper):
         features, self.lead = self.view.observe(observation[None])
         return features[0]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"lead": self.lead}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.lead = saved["lead"]
+
 
 class OwnAction(gym.ActionWrapper):
+    scales_actions = True
+
     def __init__(self, env: OwnObservation) -> None:
         super().__init__(env)
         self.senses = env
@@ -94,7 +110,81 @@ class OwnAction(gym.ActionWrapper):
     def action(self, action: Any) -> np.ndarray:
         return self.senses.view.command(np.asarray(action)[None], self.senses.lead)[0]
 
+    def faster_batch(self, env: Episodes, flags: Any, seeds: list[int]) -> "StarBatch | None":
+        """Many of `env` on threads or MJX, if it has the project's layers and no others."""
+        plain = [Episodes, FlatObservation, OwnAction, OwnObservation, gym.wrappers.TimeLimit]
+        spec, kinds = env.plain.spec, [type(layer) for layer in layers(env)]
+        is_plain = kinds == [*plain, gym.wrappers.OrderEnforcing, BrittleStarEnv] and not env.reference_scores
+        if not (is_plain and spec and spec.vector_entry_point):
+            return None
+        check_room({"--num-envs": len(seeds) * mujoco.MjData(env.get_wrapper_attr("body").model).nbuffer})
+        env.close()
+        threads = flags.threads or (flags.workers if flags.workers > 1 else None)  # a thread serves as a worker
+        chosen = {name: value for name, value in {"backend": flags.backend, "threads": threads}.items() if value}
+        arguments = spec.kwargs | chosen | {"max_episode_steps": spec.max_episode_steps, "num_envs": len(seeds)}
+        # A lone star has the run's own seed, as in the first release.
+        return StarBatch(make_given(spec.id, (), gym.make_vec, **arguments), seeds if seeds[1:] else [flags.seed])
+
+
+class StarBatch:
+    """A brittle-star vector env, in the animal's own view. It gives what as many single envs would."""
+
+    def __init__(self, envs: Any, seeds: list[int]) -> None:
+        self.envs, self.view = envs, OwnView(envs)
+        self.returns = np.zeros(envs.num_envs)
+        self.current_obs, self.lead = self.view.observe(envs.reset(seed=seeds)[0])
+
+    def step(self, actions: np.ndarray) -> Steps:
+        check_finite("the policy's action", actions)
+        obs, rewards, terminated, truncated, infos = self.envs.step(self.view.command(actions, self.lead))
+        self.current_obs, self.lead = next_obs, _ = self.view.observe(obs)
+        self.returns += rewards
+        ended = terminated | truncated
+        last_infos = {
+            int(index): {key: values[index] for key, values in infos.items() if not key.startswith("_")}
+            | {"episode": {"r": float(self.returns[index]), "l": int(self.envs.steps[index])}}
+            for index in np.flatnonzero(ended)
+        }
+        if last_infos:
+            self.returns[ended] = 0
+            self.current_obs, self.lead = self.view.observe(self.envs.reset(options={"reset_mask": ended})[0])
+        return Steps(next_obs, rewards, terminated, truncated, last_infos)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"envs": self.envs.state_dict(), "returns": self.returns}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.envs.load_state_dict(saved["envs"])
+        self.returns[:] = saved["returns"]
+        self.current_obs, self.lead = self.view.observe(self.envs.obs)
+
+    def close(self) -> None:
+        self.envs.close()
+
 
 def star_wrappers(env: gym.Env) -> gym.Env:
-    """The `wrap` of `make_env` that gives a brittle star its own view, and any other env actions in [-1, 1]."""
-    return OwnAction(OwnObservation(env)) if isinstance(env.unwrapped, BrittleStarEnv) else UnitAction(env)
+    """The `wrap` of `make_env` that gives a brittle star its own view, and any other env actions in [-1, 1].
+
+    The view is made of the star's own spaces, so under wrappers that change them, the star counts as any other env.
+    """
+    star = env.unwrapped
+    has_own_spaces = (env.observation_space, env.action_space) == (star.observation_space, star.action_space)
+    if isinstance(star, BrittleStarEnv) and not has_own_spaces:
+        warn_once(
+            "the wrappers change the brittle star's spaces, so the policy sees those, and not the animal's own view"
+        )
+    return OwnAction(OwnObservation(env)) if isinstance(star, BrittleStarEnv) and has_own_spaces else UnitAction(env)
+
+
+def make_star_or_other(
+    args: Any, render_mode: str | None = None, wrappers: Sequence[str | Wrap] | None = None
+) -> Episodes:
+    """`make_env` for a script with `--segments-per-arm`. `wrappers` replaces `args.wrappers`."""
+    flags = run_flags(args)
+    env_kwargs, segments = flags.env_kwargs, getattr(args, "segments_per_arm", (4,))
+    if segments != (4,):  # the env's own default
+        if "BrittleStar" not in flags.env_id:
+            raise UserError(f"--segments-per-arm is for the brittle star, not for {flags.env_id}; leave it out")
+        env_kwargs = *env_kwargs, f"segments_per_arm={list(segments)}"
+    wrappers = flags.wrappers if wrappers is None else wrappers
+    return make_env(flags.env_id, flags.seed, env_kwargs, render_mode, star_wrappers, wrappers=wrappers)

@@ -1,14 +1,37 @@
 """The outermost wrapper: it knows the episode under way, and can rebuild it after a restart."""
 
+import copy
 import math
+import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from tqdm import tqdm
 
-from utils.errors import NotFiniteError, UserError, warn
-from utils.generators import GlobalGenerators
+from utils.errors import EnvFault, NotFiniteError, UserError, warn_once
+from utils.generators import GlobalGenerators, set_state, state_of
+from wrappers.faults import name_old_interface
+from wrappers.layers import fingerprints, layers, load_wrapper_states, may_remember, saves_itself, wrapper_states
+from wrappers.spaces import FlatObservation, parts_of
+
+REPLAY_LIMIT = 10_000  # steps of one episode
+
+
+class Steps(NamedTuple):
+    """One row per env. `next_obs` is an ended episode's true last observation; the new one is in `current_obs`."""
+
+    next_obs: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    last_infos: dict[int, dict[str, Any]]  # by env, for the episodes that ended
+
+    def episodes(self, step: int) -> list[tuple[int, dict[str, Any]]]:
+        """Each ended episode's own step and last `info`. The envs count in turn, and the last of them has `step`."""
+        return [(step - len(self.reward) + 1 + index, info) for index, info in self.last_infos.items()]
 
 
 def check_finite(name: str, values: np.ndarray) -> None:
@@ -20,38 +43,60 @@ def check_finite(name: str, values: np.ndarray) -> None:
 class Episodes(gym.Wrapper):
     """Tidies rewards, stops at a NaN, and adds the return and length to an episode's last `info`.
 
-    An env with `state_dict` and `load_state_dict` is restored by them. Any other is rebuilt by going back
-    to the random state before its last reset and replaying the actions since, because a copy or a pickle
+    A layer with `state_dict` and `load_state_dict` is restored by them. Any other is rebuilt by going back
+    to the state before the last reset and replaying the actions since, because a copy or a pickle
     of a MuJoCo env loses its physics.
     """
 
-    replays_user_code = True  # so an error in `load_state_dict` keeps its traceback
+    is_env = True  # so a run closes it, and an error in `load_state_dict` keeps its traceback
 
     def __init__(self, env: gym.Env, reference_scores: Sequence[float] = ()) -> None:
         super().__init__(env)
         if reference_scores and not len(reference_scores) == len(set(reference_scores)) == 2:
             raise UserError(f"--reference-scores takes two different returns, not {list(reference_scores)}")
         self.reference_scores = reference_scores
-        self.saves_itself = hasattr(env.unwrapped, "state_dict") and hasattr(env.unwrapped, "load_state_dict")
+        self.saves_itself = saves_itself(env.unwrapped)
         self.action_size = math.prod(env.action_space.shape or ())
-        self.given: gym.Env = env  # `make_env` points this at the env below its own wrappers
+        self.plain: gym.Env = env  # `make_env` points this at what `gym.make` gave,
+        self.given: gym.Env = env  # and this at the same in the user's wrappers
+        self.generators: AbstractContextManager = nullcontext()  # what the env takes for the global generators
+        self.resets, self.is_closed = 0, False
+
+    @property
+    def parts(self) -> dict[Any, slice]:
+        """Where each entry of a Dict or Tuple observation lies in the flat vector."""
+        flattening = next(layer for layer in layers(self) if isinstance(layer, FlatObservation))
+        return parts_of(flattening.given_space)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
-        self.origin = {"seed": seed, "env": self.np_random.bit_generator.state, "global": GlobalGenerators.state_dict()}
-        self.actions = bytearray()
+        with self.generators:
+            self.origin = {"seed": seed, "env": state_of(self.np_random), "global": GlobalGenerators.state_dict()}
+            # Before its first reset, a layer may have no state to give; building it anew gives that.
+            self.origin |= {"layers": copy.deepcopy(self._states())} if self._needs_origin() else {}
+            try:
+                self.current_obs, info = self.env.reset(seed=seed, options=options)
+            except (TypeError, ValueError) as error:
+                name_old_interface(error)
+                raise
+        self.origin["first"] = not self.resets
+        self.resets, self.actions = self.resets + 1, bytearray()
         self.episode_return, self.episode_length = 0.0, 0
-        self.current_obs, info = self.env.reset(seed=seed, options=options)
         check_finite("the env's observation", self.current_obs)
         return self.current_obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         action = np.asarray(action, np.float32)
         check_finite("the policy's action", action)
-        if not self.saves_itself:
+        if self.episode_length < REPLAY_LIMIT:
             self.actions += action.tobytes()
-        self.current_obs, given_reward, terminated, truncated, info = self.env.step(action)
-        if np.size(given_reward) != 1:  # type: ignore[arg-type]
-            raise UserError(f"the env's reward must be one number, not {given_reward}")
+        try:
+            with self.generators:
+                self.current_obs, given_reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            name_old_interface(error)
+            raise
+        if np.size(given_reward) != 1 or given_reward is None:  # type: ignore[arg-type]
+            raise EnvFault(f"the env's reward must be one number, not {given_reward}")
         reward = float(np.asarray(given_reward).item())
         if not math.isfinite(reward):
             raise NotFiniteError(f"the env's reward is {reward}")
@@ -60,11 +105,21 @@ class Episodes(gym.Wrapper):
         self.episode_return += reward
         self.episode_length += 1
         if terminated or truncated:
-            info = {**info, **self.totals()}
+            info = self.last_info(info)
         return self.current_obs, reward, bool(terminated), bool(truncated), info
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.env.close()
 
     def __exit__(self, *_: object) -> None:  # type: ignore[override]
         self.close()  # as in Gymnasium, whose annotation says that an error might be swallowed
+
+    def last_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        """With the totals, and with copies of its arrays, which the env may write to again."""
+        kept = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in info.items()}
+        return kept | self.totals()
 
     def totals(self) -> dict[str, Any]:
         totals: dict[str, Any] = {"episode": {"r": self.episode_return, "l": self.episode_length}}
@@ -75,34 +130,84 @@ class Episodes(gym.Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"obs": self.current_obs, "return": self.episode_return, "length": self.episode_length}
-        if self.saves_itself:
-            return saved | {"own": self.unwrapped.state_dict(), "generator": self.np_random.bit_generator.state}  # type: ignore[attr-defined]
-        return saved | {"origin": self.origin, "actions": np.frombuffer(bytes(self.actions), np.float32)}
+        with self.generators:
+            saved |= {"generator": state_of(self.np_random), "global": GlobalGenerators.state_dict()}
+        saved |= self._states() | {"fingerprints": fingerprints(self.env)}
+        if self._needs_replay() and len(self.actions) == 4 * self.action_size * self.episode_length:
+            saved |= {"origin": self.origin, "actions": np.frombuffer(bytes(self.actions), np.float32)}
+        return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["obs"].shape != self.current_obs.shape:
             raise UserError(
                 f"the checkpoint has {saved['obs'].size} observed numbers, but the env has {self.current_obs.size}"
             )
-        if "own" in saved:
-            self.unwrapped.load_state_dict(saved["own"])  # type: ignore[attr-defined]
-            self.np_random.bit_generator.state = saved["generator"]
+        # An env that saves itself may not repeat itself, so it is replayed only if its wrappers need that.
+        if "own" in saved and not self._forgotten(saved):
+            problem = ""
             self.current_obs, self.episode_return, self.episode_length = saved["obs"], saved["return"], saved["length"]
-            self.set_wrapper_attr("_elapsed_steps", saved["length"])  # TimeLimit's count
-        elif not self._replay(saved):
-            warn(
-                "replaying the unfinished episode gave another result, so a new one starts and this resume is not "
-                "exact; to mend that, draw only from the env's np_random, or give it state_dict and load_state_dict"
+            self.origin = saved.get("origin", self.origin)
+            self.actions = bytearray(saved["actions"].tobytes() if "actions" in saved else b"")
+        elif "actions" in saved:
+            problem = "" if self._replay(saved) else "replaying the unfinished episode gave another result"
+        elif saved["length"] > REPLAY_LIMIT:
+            problem = f"the unfinished episode is past {REPLAY_LIMIT:,} steps, which is too long to replay"
+        else:
+            problem = "the checkpoint cannot rebuild what the env's wrappers remember"
+
+        self._load_states(saved)
+        if problem:
+            warn_once(
+                f"{problem}, so a new episode starts and this resume is not exact; an env that draws only from its "
+                "np_random can be replayed, and a layer with state_dict and load_state_dict need not be"
             )
             self.reset()
+        elif forgotten := self._forgotten(saved):
+            warn_once(
+                f"replaying the unfinished episode did not rebuild {', '.join(forgotten)}, so this resume is not exact "
+                "if steps depend on that; give the wrapper state_dict and load_state_dict"
+            )
+        elif "fingerprints" not in saved and "own" in saved and self._needs_replay():
+            warn_once("format 1 saved nothing of the env's wrappers, so this resume is not exact if they remember")
+
+    def _needs_replay(self) -> bool:
+        return not self.saves_itself or any(map(may_remember, layers(self.env)[:-1]))
+
+    def _needs_origin(self) -> bool:
+        return self.resets > 0 and any(map(saves_itself, layers(self.env))) and self._needs_replay()
+
+    def _forgotten(self, saved: dict[str, Any]) -> list[str]:
+        """The wrappers' attributes that are not as they were."""
+        then, now = saved.get("fingerprints", {}), fingerprints(self.env)
+        return [name for name, checksum in then.items() if now.get(name) != checksum]
+
+    def _states(self) -> dict[str, Any]:
+        own = {"own": self.unwrapped.state_dict()} if self.saves_itself else {}  # type: ignore[attr-defined]
+        return own | {"wrappers": wrapper_states(self.env)}
+
+    def _load_states(self, saved: dict[str, Any]) -> None:
+        """Whichever of the layers' and the generators' states `saved` has."""
+        if "own" in saved:
+            self.unwrapped.load_state_dict(copy.deepcopy(saved["own"]))  # type: ignore[attr-defined]
+        load_wrapper_states(self.env, copy.deepcopy(saved.get("wrappers", {})))
+        if "own" in saved and "wrappers" not in saved:  # format 1
+            self.set_wrapper_attr("_elapsed_steps", saved["length"])  # TimeLimit's count
+        if "generator" in saved:
+            set_state(self.np_random, saved["generator"])
+        if "global" in saved:
+            with self.generators:
+                GlobalGenerators.load_state_dict(saved["global"])
 
     def _replay(self, saved: dict[str, Any]) -> bool:
-        self.np_random.bit_generator.state = saved["origin"]["env"]
-        GlobalGenerators.load_state_dict(saved["origin"]["global"])
-        self.reset(seed=saved["origin"]["seed"])
+        origin = saved["origin"]
+        if not (origin.get("first") and self.resets == 1 and not self.episode_length):
+            self._load_states(origin.get("layers", {}) | {"generator": origin["env"], "global": origin["global"]})
+            self.reset(seed=origin["seed"])
         if saved["actions"].size != saved["length"] * self.action_size:
             raise UserError(f"the checkpoint's actions do not have this env's size, {self.action_size}")
-        for action in saved["actions"].reshape(-1, self.action_size):
+        actions = saved["actions"].reshape(saved["length"], self.action_size)
+        pause = 0.5 if sys.stderr.isatty() else 5
+        for action in tqdm(actions, "replaying the unfinished episode", unit="step", delay=0.5, mininterval=pause):
             _, _, terminated, truncated, _ = self.step(action)
             if terminated or truncated:
                 return False

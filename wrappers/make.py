@@ -1,25 +1,28 @@
 """Builds the wrapped env that a script trains on."""
 
 import difflib
-import importlib
-import os
-import sys
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id
+from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
 
 import envs  # noqa: F401 (registers the project's envs)
 from envs.extras import MissingExtra
 from utils.errors import UserError, install_hint
-from utils.flags.spelling import parse_pairs
+from utils.flags.env_arguments import parse_pairs, parse_wrapper
 from utils.generators import GlobalGenerators
+from utils.imports import import_module
 from wrappers.episodes import Episodes
-from wrappers.spaces import FlatObservation, UnitAction
+from wrappers.layers import layers
+from wrappers.spaces import FlatObservation, FreshObservation, UnitAction, is_bounded
+from wrappers.unwrap import Policy as Policy
+from wrappers.unwrap import unwrap_policy as unwrap_policy
 
-Policy = Callable[[Any], Any]
+Wrap = Callable[[gym.Env], gym.Env]
 
 
 def make_env(
@@ -27,47 +30,84 @@ def make_env(
     seed: int,
     env_kwargs: Sequence[str] = (),
     render_mode: str | None = None,
-    wrap: Callable[[gym.Env], gym.Env] = UnitAction,
+    wrap: Wrap = UnitAction,
     reference_scores: Sequence[float] = (),
+    wrappers: Sequence[str | Wrap] = (),
 ) -> Episodes:
-    """A seeded env, already reset, with flat float32 observations. `wrap` gives it its flat actions."""
+    """A seeded env, already reset, with flat float32 observations.
+
+    `wrappers`, as functions or spelt as for --wrappers, see the env's own spaces. `wrap` then gives it flat actions.
+    """
     GlobalGenerators.seed(seed)
-    given = make_given(env_id, env_kwargs, gym.make, **{"render_mode": render_mode} if render_mode else {})
-    given.action_space.seed(seed)
-    env = Episodes(FlatObservation(wrap(given)), reference_scores)
-    env.given = given
-    env.action_space.seed(seed)
-    env.reset(seed=seed)
+    wraps = [find_wrapper(spec) if isinstance(spec, str) else spec for spec in wrappers]
+    plain = make_given(env_id, env_kwargs, gym.make, **{"render_mode": render_mode} if render_mode else {})
+    with ExitStack() as on_failure:
+        on_failure.callback(plain.close)
+        plain.action_space.seed(seed)
+        given = FreshObservation(plain) if wraps else plain
+        for users_wrap in wraps:
+            given = users_wrap(given)
+        given.action_space.seed(seed)
+        env = Episodes(FlatObservation(_scaled(wrap(given), given)), reference_scores)
+        env.plain, env.given = plain, given
+        env.action_space.seed(seed)
+        env.reset(seed=seed)
+        on_failure.pop_all()
     return env
 
 
-def unwrap_policy(policy: Policy, env: Episodes) -> Policy:
-    """Turn a policy for `env` into one from the plain env's observation to its action. Closes `env`."""
-    layers = []
-    layer: Any = env
-    while layer is not env.given:
-        layers.append(layer)
-        layer = layer.env
-    env.close()
+def checked(env: gym.Env) -> Episodes:
+    """What a script's `build_env` returned."""
+    if not isinstance(env, Episodes):
+        env.close()
+        raise UserError(
+            f"build_env must return what make_env returns, not a {type(env).__name__} around it; "
+            "give that wrapper to make_env, as in wrappers=[*args.wrappers, mine]"
+        )
+    return env
 
-    def plain_policy(obs: Any) -> Any:
-        for layer in reversed(layers):
-            obs = layer.observation(obs) if isinstance(layer, gym.ObservationWrapper) else obs
-        action = policy(obs)
-        for layer in layers:
-            action = layer.action(action) if isinstance(layer, gym.ActionWrapper) else action
-        return action
 
-    return plain_policy
+def find_wrapper(text: str) -> Wrap:
+    """The wrapper that `text` spells. Only a wrapper's class is ever called, since the text may come from a file."""
+    spec = parse_wrapper(text)
+    home = import_module(spec.module, "my_module:Name") if spec.module else gym.wrappers
+    known = {name: kind for name, kind in vars(home).items() if inspect.isclass(kind) and issubclass(kind, gym.Wrapper)}
+    if spec.name not in known:
+        nearest = difflib.get_close_matches(spec.name, known, n=1)
+        fix = f"did you mean {nearest[0]}?" if nearest else "for a class of your own, write my_module:Name"
+        raise UserError(f"{home.__name__} has no subclass of gymnasium.Wrapper called {spec.name}; {fix}")
+
+    def wrap(env: gym.Env) -> gym.Env:
+        try:
+            inspect.signature(known[spec.name]).bind(env, *spec.arguments, **spec.keywords)
+        except TypeError as error:
+            raise UserError(f"--wrappers {text}: {error}") from error
+        try:
+            return known[spec.name](env, *spec.arguments, **spec.keywords)
+        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
+            if spec.module:  # the user's own code keeps its traceback
+                raise
+            raise UserError(f"--wrappers {text} does not fit this env or these arguments: {error!r}") from error
+
+    return wrap
+
+
+def _scaled(env: gym.Env, given: gym.Env) -> gym.Env:
+    """A `wrap` that leaves the env's Box of actions unscaled gets the usual scaling on top."""
+    is_scaled = any(hasattr(layer, "scales_actions") for layer in layers(env, above=given))
+    inner, outer = given.action_space, env.action_space
+    are_boxes = isinstance(inner, gym.spaces.Box) and isinstance(outer, gym.spaces.Box) and is_bounded(inner)
+    return UnitAction(env) if are_boxes and not is_scaled else env
 
 
 def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make, **further: Any) -> Any:
     """The env as Gymnasium gives it, or one line that says why not."""
-    kwargs = ({"disable_env_checker": True} if make is gym.make else {}) | parse_pairs(env_kwargs) | further
     module, _, name = env_id.rpartition(":")
     if module:
-        _import(module)
+        import_module(module)
+    kwargs = {"disable_env_checker": True} if make is gym.make else {}
     try:
+        kwargs |= parse_pairs(env_kwargs, _defaults(name) if env_kwargs else {}) | further
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # published results are for the v4 ids
             return make(name, **kwargs)
@@ -90,6 +130,8 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
             ) from error
         raise
     except TypeError as error:
+        if "inherit from" in str(error) or "`gym.Env`" in str(error):
+            raise UserError(f"the env {env_id} must be a gymnasium.Env; replace `import gym` in its module") from error
         if any(f"unexpected keyword argument '{key}'" in str(error) for key in kwargs) or (
             "__init__() missing" in str(error) and error.__context__ and not error.__context__.__traceback__.tb_next  # type: ignore[union-attr]
         ):
@@ -97,16 +139,13 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
         raise
 
 
-def _import(module: str) -> None:
-    if os.getcwd() not in sys.path:  # Python looks beside the script, but the user's env is in the current folder
-        sys.path.append(os.getcwd())
-    if not all(part and "/" not in part for part in module.split(".")):
-        raise UserError(f"{module!r} is not a module's name; write my_module:Name-v0, or my_folder.my_module:Name-v0")
-    try:
-        importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports failed
-            raise
-        raise UserError(
-            f"no module {module!r} in this folder or installed; write my_module:Name-v0, without .py"
-        ) from error
+def _defaults(name: str) -> dict[str, Any]:
+    """The defaults of a registered env's arguments, as far as its constructors show them."""
+    spec = gym.registry.get(name) or gym.registry.get(f"{name}-v{find_highest_version(*parse_env_id(name)[:2])}")
+    if not (spec and spec.entry_point):
+        return {}
+    creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    functions = [vars(kind).get("__init__") for kind in creator.__mro__] if inspect.isclass(creator) else [creator]
+    signatures = [inspect.signature(function) for function in reversed(functions) if inspect.isfunction(function)]
+    parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+    return {p.name: p.default for p in parameters if p.default is not p.empty} | spec.kwargs

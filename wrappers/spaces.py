@@ -1,19 +1,27 @@
 """Wrappers that give every env the same spaces: flat float32 observations, and flat actions in [-1, 1]."""
 
+import copy
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from utils.errors import UserError
+from utils.errors import EnvFault, UserError, warn_once
+from wrappers.faults import OLD_RESET
 
 # Envs write the largest float32 or int64 to mean that there is no bound.
 LARGEST_BOUND = 1e18
 
 
+def is_bounded(box: spaces.Box) -> bool:
+    return max(np.abs(bound, dtype=np.float64).max(initial=0) for bound in (box.low, box.high)) < LARGEST_BOUND
+
+
 def check_bounded(box: spaces.Box) -> None:
-    if max(np.abs(bound, dtype=np.float64).max(initial=0) for bound in (box.low, box.high)) >= LARGEST_BOUND:
+    if not is_bounded(box):
         raise UserError(f"the actions {box} are unbounded; give the env's Box its real lowest and highest values")
 
 
@@ -25,6 +33,47 @@ def from_unit(box: spaces.Box, unit: Any) -> np.ndarray:
     return np.asarray(value if np.issubdtype(box.dtype, np.floating) else np.rint(value), box.dtype)
 
 
+def _entries(space: spaces.Dict | spaces.Tuple) -> dict[Any, gym.Space]:
+    return dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def parts_of(space: gym.Space) -> dict[Any, slice]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        raise UserError(f"the observations {space} have no parts; only a Dict or a Tuple has")
+    sizes = {key: spaces.flatdim(part) for key, part in _entries(space).items()}
+    return {
+        key: slice(end - size, end) for (key, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True)
+    }
+
+
+def flatten(space: gym.Space, value: Any) -> np.ndarray:
+    """Gymnasium's `flatten`, but as new float32, and without first casting to the declared type in silence."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.concatenate([flatten(part, value[key]) for key, part in _entries(space).items()])
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        flat = np.array(value, np.float32).ravel()
+        if space.dtype.kind != "f" and not np.array_equal(np.ravel(value).astype(space.dtype), np.ravel(value)):  # type: ignore[union-attr]
+            warn_once(
+                f"the env gives values that its {space} cannot hold; they are used as they are. Declare it float32"
+            )
+        return flat
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = np.ravel(value) - np.ravel(space.start)
+        choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        if ((count % 1 != 0) | (count < 0) | (count >= choices)).any():
+            raise ValueError(f"{space} cannot hold {value}")
+    return np.array(spaces.flatten(space, value), np.float32)
+
+
+class FreshObservation(gym.ObservationWrapper):
+    """Copies each observation, since an env may reuse its array and a wrapper may keep it."""
+
+    spec = property(lambda self: self.env.spec)  # type: ignore[assignment]
+
+    def observation(self, observation: Any) -> Any:
+        return observation.copy() if isinstance(observation, np.ndarray) else copy.deepcopy(observation)
+
+
 class FlatObservation(gym.ObservationWrapper):
     """Each observation as a new float32 vector. Discrete parts become one-hot."""
 
@@ -34,18 +83,30 @@ class FlatObservation(gym.ObservationWrapper):
             raise UserError(
                 f"the observations {env.observation_space} have no fixed size; wrap the env so that they do"
             )
-        self.size = spaces.flatdim(env.observation_space)
+        self.given_space, self.size = env.observation_space, spaces.flatdim(env.observation_space)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.size,), np.float32)
 
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        result = self.env.reset(seed=seed, options=options)
+        # A bare observation of two numbers would unpack without complaint.
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+            raise EnvFault(OLD_RESET)
+        return self.observation(result[0]), result[1]
+
     def observation(self, observation: Any) -> np.ndarray:
-        flat = np.array(spaces.flatten(self.env.observation_space, observation), np.float32)
+        try:
+            flat = flatten(self.given_space, observation)
+        except (LookupError, TypeError, ValueError) as error:
+            raise EnvFault(f"the env's observation does not fit its space, {self.given_space}: {error!r}") from error
         if flat.size != self.size:
-            raise UserError(f"the env gave {flat.size} observed numbers, but its observation_space has {self.size}")
+            raise EnvFault(f"the env gave {flat.size} observed numbers, but its observation_space has {self.size}")
         return flat
 
 
 class UnitAction(gym.ActionWrapper):
     """Takes a vector in [-1, 1] for any bounded Box, and clips what lies outside."""
+
+    scales_actions = True
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)

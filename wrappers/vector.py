@@ -1,37 +1,34 @@
-"""Many envs stepped as one, for on-policy scripts. An env that ends is reset within the same step."""
+"""One env or many, stepped as one. An env that ends is reset within the same step."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from envs.brittle_star.env import BrittleStarEnv
-from utils.errors import UserError
-from wrappers.brittle_star import OwnView, star_wrappers
-from wrappers.episodes import Episodes, check_finite
-from wrappers.make import make_env, make_given
+from envs.machine import used_memory
+from utils.errors import UserError, warn
+from utils.folder import has_checkpoint
+from utils.generators import GlobalGenerators, OwnGenerators
+from utils.memory import check_room, check_sizes
+from utils.run_flags import run_flags
+from wrappers.brittle_star import make_star_or_other as make_star_or_other  # released scripts import it from here
+from wrappers.episodes import Episodes, Steps
+from wrappers.faults import refuse_statistics
+from wrappers.layers import layers
+from wrappers.make import checked
+from wrappers.workers import Workers
 
-
-class Steps(NamedTuple):
-    """One row per env. `next_obs` is an ended episode's true last observation; the new one is in `current_obs`."""
-
-    next_obs: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    last_infos: dict[int, dict[str, Any]]  # by env, for the episodes that ended
+ENVS_TO_WEIGH = 16  # their memory stands for that of the rest
 
 
 class EnvList:
     """Any envs, stepped in turn."""
 
-    replays_user_code = True
-
     def __init__(self, envs: list[Episodes]) -> None:
-        self.envs, self.action_size = envs, envs[0].action_size
+        self.envs = envs
 
     @property
     def current_obs(self) -> np.ndarray:
@@ -60,65 +57,100 @@ class EnvList:
             env.close()
 
 
-class StarBatch:
-    """A brittle-star vector env, in the animal's own view."""
+class Envs:
+    """What a training loop steps. `first` is an env like the others, for its spaces and attributes: do not step it."""
 
-    def __init__(self, envs: Any, seed: int) -> None:
-        self.envs, self.view = envs, OwnView(envs)
-        self.action_size = self.view.action_size
-        self.returns = np.zeros(envs.num_envs)
-        self.current_obs, self.lead = self.view.observe(envs.reset(seed=seed)[0])
+    is_env = True
+
+    def __init__(self, first: Episodes, batch: Any) -> None:
+        self.first, self._batch, self._is_closed = first, batch, False
+        self.observation_space, self.action_space = first.observation_space, first.action_space  # of one env
+        self.action_size = first.action_size
+
+    @property
+    def current_obs(self) -> np.ndarray:
+        return self._batch.current_obs
 
     def step(self, actions: np.ndarray) -> Steps:
-        check_finite("the policy's action", actions)
-        obs, rewards, terminated, truncated, infos = self.envs.step(self.view.command(actions, self.lead))
-        self.current_obs, self.lead = next_obs, _ = self.view.observe(obs)
-        self.returns += rewards
-        ended = terminated | truncated
-        last_infos = {
-            int(index): {key: values[index] for key, values in infos.items() if not key.startswith("_")}
-            | {"episode": {"r": float(self.returns[index]), "l": int(self.envs.steps[index])}}
-            for index in np.flatnonzero(ended)
-        }
-        if last_infos:
-            self.returns[ended] = 0
-            self.current_obs, self.lead = self.view.observe(self.envs.reset(options={"reset_mask": ended})[0])
-        return Steps(next_obs, rewards, terminated, truncated, last_infos)
+        return self._batch.step(actions)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"envs": self.envs.state_dict(), "returns": self.returns}
+        return self._batch.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.envs.load_state_dict(saved["envs"])
-        self.returns[:] = saved["returns"]
-        self.current_obs, self.lead = self.view.observe(self.envs.obs)
+        saved = saved if "envs" in saved else {"envs": [saved]}  # format 1's lone env
+        if isinstance(saved["envs"], list) == isinstance(self._batch, EnvList | Workers):
+            self._batch.load_state_dict(saved)
+        else:
+            warn("the env's wrappers have changed, so new episodes start and this resume is not exact")
 
     def close(self) -> None:
-        self.envs.close()
+        if not self._is_closed:
+            self._is_closed = True
+            self._batch.close()
+
+    def __enter__(self) -> "Envs":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def make_star_or_other(args: Any, render_mode: str | None = None) -> Episodes:
-    """`make_env` for a script with `--segments-per-arm`."""
-    return make_env(args.env_id, args.seed, _env_kwargs(args), render_mode, wrap=star_wrappers)
+def make_envs(args: Any, build_env: Callable[[Any], Episodes], first_seed: int | None = None) -> Envs:
+    """`args.num_envs` of `build_env(args)`, each with a seed of its own, and reset."""
+    flags = run_flags(args)
+    if flags.workers > flags.num_envs:
+        raise UserError(f"--workers {flags.workers} needs an env for each; add --num-envs {flags.workers}, or more")
+    if 0 < flags.total_timesteps < flags.num_envs:
+        raise UserError(f"--total-timesteps counts the steps of all envs, so it must be at least {flags.num_envs}")
+    check_sizes(args, 1, 1)
+    seeds = (np.random.SeedSequence(flags.seed).generate_state(flags.num_envs) >> 1).tolist()
+    seeds[0] = seeds[0] if first_seed is None else first_seed
+
+    with ExitStack() as on_failure:
+        first = on_failure.enter_context(_build(build_env, args, seeds[0]))
+        check_sizes(args, first.current_obs.size, first.action_size)
+        if not has_checkpoint(args):
+            refuse_statistics(first, added=layers(first.given, above=first.plain))
+        # A layer may know a faster way to step many such envs. It closes `first` if it does.
+        offers = (layer.faster_batch(first, flags, seeds) for layer in layers(first) if hasattr(layer, "faster_batch"))
+        batch = next(filter(None, offers), None)
+        if not batch and flags.backend:
+            raise UserError(f"--backend is for the brittle star without wrappers; leave it out for this {flags.env_id}")
+        if not batch and flags.threads:
+            warn("--threads has an effect only on the brittle star without wrappers; see --workers")
+        if not batch and flags.workers > 1:
+            first.close()
+            batch = Workers(partial(_build_all, build_env, args), seeds, flags.workers)
+        batch = batch or _build_all(build_env, args, seeds, first)
+        on_failure.pop_all()
+    if flags.num_envs > 1:
+        GlobalGenerators.seed(flags.seed)  # whichever envs this process has built
+    return Envs(first, batch)
 
 
-def make_envs(args: Any, build_env: Callable[[Any], Episodes]) -> EnvList | StarBatch:
-    """`args.num_envs` envs, seeded and reset. Brittle stars run on `args.backend` and `args.threads`."""
-    with closing(build_env(args)) as env:
-        is_star = isinstance(env.unwrapped, BrittleStarEnv)
-    chosen = {name: value for name in ("backend", "threads") if (value := getattr(args, name))}
-    if is_star:
-        pairs = [*_env_kwargs(args), *(f"{name}={value}" for name, value in chosen.items())]
-        return StarBatch(make_given(args.env_id, pairs, gym.make_vec, num_envs=args.num_envs), args.seed)
-    if args.backend:
-        raise UserError(f"--backend is for the brittle star, not for {args.env_id}; leave it out")
-    seeds = np.random.SeedSequence(args.seed).generate_state(args.num_envs) >> 1
-    return EnvList([build_env(replace(args, seed=int(seed))) for seed in seeds])
+def _build(build_env: Callable[[Any], Episodes], args: Any, seed: int) -> Episodes:
+    env = checked(build_env(replace(args, seed=seed) if hasattr(args, "seed") else args))
+    if run_flags(args).num_envs > 1:
+        env.generators = OwnGenerators()
+    return env
 
 
-def _env_kwargs(args: Any) -> tuple[str, ...]:
-    if args.segments_per_arm == (4,):  # the env's own default
-        return args.env_kwargs
-    if "BrittleStar" not in args.env_id:
-        raise UserError(f"--segments-per-arm is for the brittle star, not for {args.env_id}; leave it out")
-    return *args.env_kwargs, f"segments_per_arm={list(args.segments_per_arm)}"
+def _build_all(
+    build_env: Callable[[Any], Episodes], args: Any, seeds: Sequence[int], first: Episodes | None = None
+) -> EnvList:
+    envs, count = [first or _build(build_env, args, seeds[0])], run_flags(args).num_envs
+    with ExitStack() as on_failure:
+        on_failure.callback(EnvList(envs).close)
+        memory = used_memory()
+        for seed in seeds[1:]:
+            try:
+                envs.append(_build(build_env, args, seed))
+            except Exception as error:
+                raise UserError(
+                    f"{len(envs)} env(s) could be built, but no more ({error!r}); lower --num-envs"
+                ) from error
+            if len(envs) == 1 + ENVS_TO_WEIGH:
+                check_room({"--num-envs": (used_memory() - memory) / ENVS_TO_WEIGH * (count - len(envs))})
+        on_failure.pop_all()
+    return EnvList(envs)

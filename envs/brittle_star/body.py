@@ -1,5 +1,6 @@
 """Builds the MuJoCo model of a body, and knows where its sensors lie."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -40,6 +41,11 @@ def _describe(arms: tuple[int, ...], control: str) -> tuple[str, dict[str, bytes
             from biorobot.brittle_star.mjcf.morphology import morphology
             from biorobot.brittle_star.mjcf.morphology.specification import default
     except ModuleNotFoundError as error:
+        if sys.version_info >= (3, 13):
+            raise gym.error.Error(
+                "the brittle star needs Python 3.11 or 3.12, since dm-control's labmaze has no wheel for a newer one; "
+                "delete .venv, and start with PYTHON=python3.12 ./run"
+            ) from error
         raise MissingExtra("brittle-star") from error
 
     specification = default.default_brittle_star_morphology_specification(

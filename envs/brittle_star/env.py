@@ -1,5 +1,6 @@
 """The Gymnasium envs: a vector env, and an ordinary env that is a vector of one."""
 
+import copy
 import math
 from typing import Any
 
@@ -70,6 +71,7 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
 
             self.physics = MjxPhysics(model, num_envs)
 
+        self.generators: list[np.random.Generator] = []
         self.targets, self.steps, self.ended = np.zeros((num_envs, 2)), np.zeros(num_envs, int), np.ones(num_envs, bool)
         self.obs, self.potentials, _ = self._read(np.zeros((num_envs, model.nsensordata)))
         self.single_observation_space = spaces.Box(-np.inf, np.inf, self.obs.shape[1:], np.float64)
@@ -78,13 +80,18 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
-        """Resets every env, or those in `options["reset_mask"]`."""
-        super().reset(seed=seed)
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Resets every env, or those in `options["reset_mask"]`. A list of seeds gives each a generator of its own."""
+        if isinstance(seed, list):
+            self.generators = [np.random.default_rng(own_seed) for own_seed in seed]
+        elif seed is not None:
+            super().reset(seed=seed)
+            self.generators = []
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
-        model, uniform = self.body.model, self.np_random.uniform
+        model = self.body.model
         state = np.zeros((self.num_envs, model.nq + 2 * model.nv))
         for index in np.flatnonzero(mask):
+            uniform = (self.generators[index] if self.generators else self.np_random).uniform
             angle, yaw = uniform(-np.pi, np.pi, 2) * [1, self.random_yaw]
             self.targets[index] = self.target_distance * np.cos(angle), self.target_distance * np.sin(angle)
             pose = *tasks.start_position(self.task), np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
@@ -115,11 +122,13 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
 
     def state_dict(self) -> dict[str, Any]:
         saved = {name: getattr(self, name).copy() for name in self.SAVED}
-        return saved | {"physics": self.physics.state(), "generator": self.np_random.bit_generator.state}
+        saved |= {"physics": self.physics.state(), "generators": copy.deepcopy(self.generators)}
+        return saved | {"generator": self.np_random.bit_generator.state}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.physics.place(np.ones(self.num_envs, bool), saved["physics"])
         self.np_random.bit_generator.state = saved["generator"]
+        self.generators = copy.deepcopy(saved.get("generators", []))
         for name in self.SAVED:
             getattr(self, name)[...] = saved[name]
 

@@ -14,9 +14,10 @@ import numpy as np
 from utils import folder
 from utils.errors import UserError, one_line
 from utils.run.events import Curve, read_curve, read_events
+from utils.run_flags import STEERING_FLAGS
 
 LOGS = "events.out.tfevents.*"
-NO_DIFFERENCE = folder.STEERING_FLAGS - {"total_timesteps"} | {"seed", "env_id", "exp_name"}
+NO_DIFFERENCE = STEERING_FLAGS - {"total_timesteps"} | {"seed", "env_id", "exp_name"}
 
 
 @dataclasses.dataclass
@@ -62,11 +63,12 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
 def read_record(path: Path, metric: str) -> Record:
     config = folder.read_config(path)
     if config:
-        args, results = config["args"], folder.read_json(path / folder.RESULTS)
+        # A run from before these flags had their defaults.
+        args, results = {"wrappers": [], "num_envs": 1} | config["args"], folder.read_json(path / folder.RESULTS)
         # Each version that trained the run counts, so a run that was edited midway is a variant of its own.
         lines = [line for name in config["scripts"] for line in (path / name).read_bytes().splitlines()]
         code = hashlib.sha256(b"\n".join(lines)).hexdigest()[:6]
-        finished, greedy = results is not None, results["mean_return"] if results else None
+        finished, greedy = results is not None, results.get("mean_return") if results else None
     else:
         args, code, greedy = _hyperparameters(path), "", None
         reached = read_curve(path, "charts/SPS").steps.max(initial=0)

@@ -57,7 +57,7 @@ def test_numbers_in_the_last_info_are_logged_and_averaged():
 
 
 def test_runs_of_one_second_get_separate_folders_with_plain_names(monkeypatch):
-    monkeypatch.setattr("utils.folder.time.time", lambda: 1000)
+    monkeypatch.setattr("utils.run.start.time.time", lambda: 1000)
     for _ in range(2):
         call(TD3, DRIFT, "--env-id user_envs:lab/Drift-v0 --exp-name", ["a:b *?"])
     names = sorted(path.name for path in Path("runs").iterdir())

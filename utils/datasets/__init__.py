@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from utils.buffer import Batch
-from utils.datasets.files import ENDINGS, Columns, open_minari, read_columns
+from utils.datasets.files import ENDINGS, Columns, home_of, import_env_of, open_minari, read_columns
 from utils.errors import UserError, warn
-from utils.flags.spelling import parse_pairs
+from utils.flags.env_arguments import parse_pairs
+from utils.flags.saved import vet_wrappers
 from utils.normalize import Moments, init_moments, update_moments
-from wrappers.episodes import Episodes
+from utils.run_flags import run_flags
 
 BLOCK = 16_384  # rows handled at once, so that no step copies a whole column
 FURTHEST_ACTION = 1.5  # in half-widths from the middle of the env's bounds; unclipped noise stays within it
@@ -32,20 +33,23 @@ D4RL_SCORES = {
 
 
 def with_dataset_settings(args: Any) -> Any:
-    """`args`, with the env and the reference scores that `args.dataset` names wherever none were given."""
+    """`args`, with the env, wrappers and reference scores that `args.dataset` names wherever none were given."""
     if not args.dataset:
         raise UserError("--dataset is needed: an HDF5 or .npz file, or a Minari id such as D4RL/door/human-v2")
     source = Path(args.dataset).expanduser()
     args = dataclasses.replace(args, dataset=str(source.absolute())) if source.exists() else args
-    minari = open_minari(args.dataset, args.download_dataset)
+    flags = run_flags(args)
+    minari = open_minari(args.dataset, flags.download_dataset, args.env_id.rpartition(":")[0])
     metadata = {} if minari is None else minari.storage.metadata
-    env_id, env_kwargs = args.env_id, args.env_kwargs
+    env_id, env_kwargs, wrappers = args.env_id, flags.env_kwargs, flags.wrappers
     scores: tuple[float, ...] = ()
 
     spec = None if minari is None else minari._eval_env_spec or minari.env_spec
     if spec and _name(env_id or spec.id) == _name(spec.id):
-        module = metadata.get("env_module") or str(spec.entry_point).partition(":")[0].partition(".")[0]
-        env_id = env_id or (spec.id if spec.id in gym.registry and module == "gymnasium" else f"{module}:{spec.id}")
+        data = Path(minari.storage.data_path)
+        if not env_id:
+            module = import_env_of(data, metadata, spec.entry_point, spec.id)
+            env_id = spec.id if spec.id in gym.registry and module == "gymnasium" else f"{module}:{spec.id}"
         if env_id.rpartition(":")[2] == spec.id:
             given = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
             unset = given.keys() - parse_pairs(env_kwargs).keys()
@@ -53,13 +57,17 @@ def with_dataset_settings(args: Any) -> Any:
                 *(f"{key}={json.dumps(given[key])}" for key in sorted(unset) if given[key] is not None),
                 *env_kwargs,
             )
-        if spec.additional_wrappers:
+        if not wrappers and hasattr(args, "wrappers"):
+            wrappers = tuple(metadata.get("wrappers", ()))
+            vet_wrappers(wrappers, home_of(data))
+        if len(spec.additional_wrappers) > len(wrappers):
             warn(f"the dataset's env had wrappers that this run lacks: {[w.name for w in spec.additional_wrappers]}")
         scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
     if not env_id:
         raise UserError(f"the dataset {args.dataset} names no env; give --env-id")
-    scores = args.reference_scores or (scores if len(scores) == 2 else D4RL_SCORES.get(_name(env_id), ()))
-    return dataclasses.replace(args, env_id=env_id, env_kwargs=env_kwargs, reference_scores=tuple(map(float, scores)))
+    scores = flags.reference_scores or (scores if len(scores) == 2 else D4RL_SCORES.get(_name(env_id), ()))
+    found = dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=tuple(map(float, scores)))
+    return dataclasses.replace(args, **{name: value for name, value in found.items() if hasattr(args, name)})
 
 
 def _name(env_id: str) -> str:
@@ -72,7 +80,7 @@ class Dataset:
     In a checkpoint it is a fingerprint alone, and refuses to resume if the transitions have changed.
     """
 
-    def __init__(self, source: str, env: Episodes) -> None:
+    def __init__(self, source: str, env: Any) -> None:
         self.source = source
         columns = self._checked(read_columns(source, env.given.observation_space), env)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
@@ -147,7 +155,7 @@ class Dataset:
         for start in range(0, len(self), BLOCK):
             yield self.take(np.arange(start, min(start + BLOCK, len(self))))
 
-    def _checked(self, columns: Columns, env: Episodes) -> Columns:
+    def _checked(self, columns: Columns, env: Any) -> Columns:
         """Each column as (rows, width), so that (N,) and (N, 1) are one."""
         rows = len(np.atleast_1d(columns["observations"]))
         widths = dict.fromkeys(("observations", "next_observations"), env.current_obs.size)

@@ -1,6 +1,8 @@
 """Reads the dataset formats into flat columns under D4RL's names. `utils.datasets` checks and uses them."""
 
+import json
 import math
+import shlex
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,7 +15,9 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
+from envs.machine import usable_memory, used_memory
 from utils.errors import UserError, require_extra
+from utils.imports import import_module, vet_import
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 ENDINGS = ("terminals", "timeouts", "truncations", "episode_terminals")
@@ -35,15 +39,18 @@ def reading(source: str) -> Iterator[None]:
 
 
 def check_room(source: str, needed: int) -> None:
-    available = psutil.virtual_memory().available
+    available = min(psutil.virtual_memory().available, usable_memory() - used_memory())
     if needed > available:
         raise UserError(
             f"the dataset {source} needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free"
         )
 
 
-def open_minari(source: str, download: bool = False) -> Any:
-    """The Minari dataset with this id, or in this folder. None if `source` is a file of another format."""
+def open_minari(source: str, download: bool = False, env_module: str = "") -> Any:
+    """The Minari dataset with this id, or in this folder. None if `source` is a file of another format.
+
+    `env_module` is one that the user has named for its env.
+    """
     path = Path(source)
     folders = [path, path / "data"] + [path.parent] * (path.name == "main_data.hdf5")
     data = next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
@@ -53,15 +60,54 @@ def open_minari(source: str, download: bool = False) -> Any:
         raise UserError(f"there is no dataset at {source}; give a file, a Minari dataset's folder, or a Minari id")
     require_extra("offline", "minari", "h5py", "PIL")
     import minari
+    from minari.storage.datasets_root_dir import get_dataset_path
 
     with reading(source), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the env's packages, which making the env reports by name
-        try:
-            return minari.MinariDataset(data) if data else minari.load_dataset(source, download)
-        except FileNotFoundError:
+        data = data or get_dataset_path(source) / "data"
+        if download and not data.exists():
+            minari.download_dataset(source)
+        if not data.exists():
             raise UserError(
                 f"{source} is neither a file nor a Minari dataset on this machine; --download-dataset fetches one"
-            ) from None
+            )
+        _vet_spec(source, data, env_module)
+        return minari.MinariDataset(data)
+
+
+def import_env_of(data: Path, metadata: Mapping[str, Any], entry_point: object, env_id: str) -> str:
+    """Import the module that registers a Minari dataset's env, unless it came with the dataset. Returns its name."""
+    module = metadata.get("env_module") or str(entry_point).partition(":")[0].partition(".")[0]
+    if module != "gymnasium":
+        vet_import(module, home_of(data), shlex.join(["--env-id", f"{module}:{env_id}"]))
+        import_module(module)
+    return module
+
+
+def home_of(data: Path) -> Path:
+    """The dataset's whole folder."""
+    return data.absolute().parent if data.absolute().name == "data" else data
+
+
+def _vet_spec(source: str, data: Path, env_module: str) -> None:
+    """Minari learns spaces that a dataset lacks by calling its entry point and its wrappers, whatever they are."""
+    metadata = json.loads((data / "metadata.json").read_bytes())
+    if metadata.keys() >= {"observation_space", "action_space"}:
+        return
+    spec = json.loads(metadata["env_spec"])
+    if env_module:
+        import_module(env_module)
+    elif spec["id"] not in gym.registry:
+        import_env_of(data, metadata, spec["entry_point"], spec["id"])
+    registered = [known.entry_point for known in gym.registry.values()]
+    allowed = {f"{kind.__module__}:{kind.__name__}" if isinstance(kind, type) else kind for kind in registered}
+    classes = [kind for kind in vars(gym.wrappers).values() if isinstance(kind, type) and issubclass(kind, gym.Wrapper)]
+    wrappers = {wrapper["entry_point"] for wrapper in spec.get("additional_wrappers", ())}
+    for name in ({spec["entry_point"]} - allowed) | (wrappers - {f"{k.__module__}:{k.__name__}" for k in classes}):
+        raise UserError(
+            f"the dataset {source} lacks its spaces, and would learn them by running {name}, "
+            "which is neither a registered env nor one of Gymnasium's wrappers"
+        )
 
 
 def read_columns(source: str, observation_space: gym.Space) -> Columns:

@@ -7,22 +7,33 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import redirect_stderr
+from enum import Enum
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import tyro
 
+from envs.machine import limit_threads
 from utils import folder
 from utils.errors import UserError, warn
-from utils.flags.spelling import parse_pairs, respell, spell
-from utils.ranges import check_ranges, flag
+from utils.flags.env_arguments import as_format_1_read_it, parse_pairs, parse_wrapper
+from utils.flags.saved import (
+    ModelSettings,
+    check_same_run,
+    defaults_of,
+    flags_in,
+    flags_of_model,
+    vet_modules,
+    warn_of_differences,
+)
+from utils.flags.spelling import respell, spell
+from utils.ranges import check_ranges, flag, parts
+from utils.run_flags import STEERING_FLAGS, frozen, run_flags
 
 ArgsT = TypeVar("ArgsT")
-ModelSettings = Callable[[str | Path], dict[str, Any]]
-"""Reads, from the model at a path, the flags that it was built with."""
 
 
 def with_presets(presets: Mapping[str, Mapping[str, Any]]) -> Callable[[type[ArgsT]], type[ArgsT]]:
@@ -50,65 +61,108 @@ def parse_args(
     argv: Sequence[str] | None = None,
     aliases: Mapping[str, str] | None = None,
     with_init_from: Mapping[str, Any] | None = None,
+    new_weights_only: Collection[str] = (),
 ) -> ArgsT:
     """Parse the command line. Exits if told to resume a finished run.
 
-    `aliases` maps further flag names to fields. `with_init_from` holds the defaults that `--init-from` changes.
+    `aliases` maps further flag names to fields. `with_init_from` holds the defaults that `--init-from` changes,
+    and `new_weights_only` the flags that it would leave without effect.
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
         _show_help(args_type, argv, aliases or {})
+    limit_threads()
     typed = respell(argv, args_type, aliases or {})
     args = _parse(args_type, typed, {})
     preset = {"preset": args.preset} if "preset" in typed else {}
     if preset:
         args = _parse(args_type, typed, preset)
 
-    if args.evaluate:
-        if args.resume or args.init_from:
-            raise UserError("--evaluate does not train, so it cannot go with --resume or --init-from")
-        return _parse(args_type, typed, _saved_for_playing(args.evaluate, model_settings, "env_id" in typed))
-
-    if getattr(args, "record_dataset", None):
-        raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
+    flags = run_flags(args)
+    _refuse_idle_flags(flags, typed)
+    if flags.evaluate:
+        saved, settings = _saved_for_playing(flags.evaluate, model_settings, "env_id" in typed)
+        args = _parse(args_type, typed, saved)
+        vet_modules(flags.evaluate, saved, args, typed)
+        warn_of_differences(flags.evaluate, settings, args, typed)
+        return args
 
     implied: dict[str, Any] = {}
     if os.environ.get("WANDB_SWEEP_ID"):
         # An agent starts a preempted run again with no sign but the same id, so the id names the folder.
-        run_dir = args.run_dir or str(folder.default_path(args, os.environ["WANDB_RUN_ID"]))
+        run_dir = flags.run_dir or str(folder.default_path(flags, os.environ["WANDB_RUN_ID"]))
         implied = {"track": True, "resume": True, "run_dir": run_dir}
         args = _parse(args_type, typed, preset | implied)
-    if args.resume and not args.run_dir:
+        flags = run_flags(args)
+    if flags.resume and not flags.run_dir:
         raise UserError("--resume needs --run-dir, the folder of the run to continue")
 
-    config = folder.read_config(Path(args.run_dir)) if args.resume else None
-    if config:
-        args = _parse(args_type, typed, config["args"] | implied)
-        folder.check_same_run(args, config)
-        if folder.is_finished(Path(args.run_dir), args.total_timesteps):
-            print(f"{args.run_dir} is finished; a larger --total-timesteps extends it")
-            raise SystemExit(0)
-    elif args.init_from:
-        source = (folder.config_beside(args.init_from) or {}).get("args", {})
-        task = {
-            name: source[name] for name in ("env_id", "env_kwargs", "dataset", "reference_scores") if name in source
-        }
-        settings = model_settings(args.init_from)
-        saved = task | settings | dict(with_init_from or {})
+    if config := folder.read_config(Path(flags.run_dir)) if flags.resume else None:
+        return _resumed(args_type, typed, Path(flags.run_dir), config, implied)
+    if flags.init_from:
+        for name in set(new_weights_only) & typed.keys():
+            raise UserError(
+                f"{flag(name)} is for new weights, and --init-from takes the model's; leave one of them out"
+            )
+        source, settings = (
+            flags_in(folder.config_beside(flags.init_from)),
+            flags_of_model(flags.init_from, model_settings),
+        )
+        data = {name: source[name] for name in ("dataset", "reference_scores") if name in source}
+        saved = data | settings | dict(with_init_from or {})
         wanted, args = args, _parse(args_type, typed, preset | saved | implied)
         names = getattr(args, "presets", {}).get(preset.get("preset"), ())
         if kept := [spell(name, saved[name]) for name in names if getattr(args, name) != getattr(wanted, name)]:
             warn(f"the model overrules the preset with {' '.join(kept)}")
-        names = [name for name in typed if name in settings and name not in ("env_id", "env_kwargs")]
-        if lost := [spell(name, settings[name]) for name in names if getattr(args, name) != settings[name]]:
-            warn(f"you overrule {' '.join(lost)}, which the model was trained with")
+        vet_modules(flags.init_from, saved, args, typed)
+        warn_of_differences(flags.init_from, settings, args, typed)
     return args
 
 
 def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str | Path, **overrides: Any) -> ArgsT:
     """The `Args` that rebuild the model at `path` and its env."""
-    saved = _saved_for_playing(path, model_settings, "env_id" in overrides)
-    return _with_values(args_type, _for_env(saved, overrides.get("env_id")) | overrides)
+    saved, settings = _saved_for_playing(path, model_settings, "env_id" in overrides)
+    args = _with_values(args_type, _for_env(saved, overrides.get("env_id")) | overrides)
+    vet_modules(path, saved, args, overrides)
+    warn_of_differences(path, settings, args, overrides)
+    if script := getattr(model_settings, "__globals__", {}).get("__file__"):  # a notebook has none
+        folder.warn_if_edited(path, Path(script))
+    return args
+
+
+def _refuse_idle_flags(flags: Any, typed: Collection[str]) -> None:
+    if flags.evaluate and (flags.resume or flags.init_from):
+        raise UserError("--evaluate does not train, so it cannot go with --resume or --init-from")
+    if flags.record_dataset and not flags.evaluate:
+        raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
+    if flags.record_noise and not flags.record_dataset:
+        raise UserError("--record-noise is the noise of a recording; add --record-dataset ID, or leave it out")
+    if not flags.eval_episodes:
+        for name in ("evaluate", "eval_frequency", "capture_video"):
+            if name in typed and getattr(flags, name):
+                raise UserError(f"{flag(name)} needs episodes to play, and --eval-episodes is 0")
+    of_training = ("run_dir", "track", "eval_frequency", "checkpoint_frequency", "num_envs", "workers")
+    if flags.evaluate and (idle := [flag(name) for name in of_training if name in typed and getattr(flags, name)]):
+        warn(f"--evaluate plays one env and writes no run, so it ignores {', '.join(idle)}")
+
+
+def _resumed(
+    args_type: Any, typed: dict[str, list[str]], run_dir: Path, config: dict[str, Any], implied: dict[str, Any]
+) -> Any:
+    saved = flags_in(config)
+    if "env_kwargs" in typed:  # the command that began the run goes on meaning what it meant
+        spelling = {pair: as_format_1_read_it(pair) for pair in typed["env_kwargs"][1:]}
+        pairs = [then if then in saved.get("env_kwargs", ()) else pair for pair, then in spelling.items()]
+        if texts := [pair for pair in pairs if pair not in spelling]:
+            warn(f"this run began with {' '.join(texts)}, and goes on so")
+        typed = typed | {"env_kwargs": ["--env-kwargs", *pairs]}
+    args = _parse(args_type, typed, defaults_of(args_type) | saved | implied)
+    check_same_run(args, config)
+    if folder.is_finished(run_dir, args.total_timesteps):
+        print(f"{run_dir} is finished; a larger --total-timesteps extends it")
+        raise SystemExit(0)
+    vet_modules(run_dir, saved, args, typed)
+    return args
 
 
 def _show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> None:
@@ -126,13 +180,20 @@ def _show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) 
     tyro.cli(args_type, args=["--help"], default=args_type(**chosen), description=description)
 
 
-def _saved_for_playing(path: str | Path, model_settings: ModelSettings, env_given: bool) -> dict[str, Any]:
-    run_args = (folder.config_beside(path) or {}).get("args", {})
-    once_only = folder.STEERING_FLAGS - {"eval_episodes", "total_timesteps", "hf_entity"} | {"init_from"}
-    saved = {name: value for name, value in run_args.items() if name not in once_only} | model_settings(path)
-    if "env_id" not in saved and not env_given:
-        raise UserError(f"{path} does not say which env it plays; give --env-id (from Python, env_id=...)")
-    return saved
+def _saved_for_playing(
+    path: str | Path, model_settings: ModelSettings, env_given: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags to play with, and those of them that the model depends on."""
+    once_only = STEERING_FLAGS - {"eval_episodes", "total_timesteps", "hf_entity"} | {"init_from"}
+    saved = {name: value for name, value in flags_in(folder.config_beside(path)).items() if name not in once_only}
+    if not saved.get("eval_episodes"):
+        saved.pop("eval_episodes", None)
+    settings = flags_of_model(path, model_settings)
+    if "env_id" not in settings and not env_given:
+        raise UserError(
+            f"{path} does not say which env it plays; give --env-id and any --env-kwargs (from Python, env_id=...)"
+        )
+    return saved | settings, settings
 
 
 def _for_env(saved: dict[str, Any], env_id: str | None) -> dict[str, Any]:
@@ -141,8 +202,17 @@ def _for_env(saved: dict[str, Any], env_id: str | None) -> dict[str, Any]:
 
 
 def _with_values(args_type: Any, values: dict[str, Any]) -> Any:
-    names = {field.name for field in dataclasses.fields(args_type)}
-    return args_type(**{name: folder.frozen(value) for name, value in values.items() if name in names})
+    names, hints = {field.name for field in dataclasses.fields(args_type)}, get_type_hints(args_type)
+    return args_type(**{name: _revived(value, hints[name]) for name, value in values.items() if name in names})
+
+
+def _revived(value: Any, annotation: Any) -> Any:
+    """A saved value as its field's type. A path or a member of an enum was saved as its `str`."""
+    kinds = [kind for kind in parts(annotation) if isinstance(kind, type)]
+    if isinstance(value, str) and str not in kinds:
+        members = {str(member): member for kind in kinds if issubclass(kind, Enum) for member in kind}
+        return Path(value) if Path in kinds else members.get(value, value)
+    return frozen(value)
 
 
 def _parse(args_type: Any, typed: dict[str, list[str]], saved: dict[str, Any]) -> Any:
@@ -157,8 +227,10 @@ def _parse(args_type: Any, typed: dict[str, list[str]], saved: dict[str, Any]) -
         raise UserError(re.split("──|For full helptext", " ".join(lines))[0] or complaint.getvalue()) from None
 
     pairs = [*_for_env(saved, args.env_id).get("env_kwargs", ()), *typed.get("env_kwargs", [])[1:]]
-    if "env_kwargs" in saved:  # typed pairs override saved ones key by key
+    if "env_kwargs" in saved and hasattr(args, "env_kwargs"):  # typed pairs override saved ones key by key
         args = dataclasses.replace(args, env_kwargs=tuple({pair.partition("=")[0]: pair for pair in pairs}.values()))
-    parse_pairs(args.env_kwargs)
+    parse_pairs(run_flags(args).env_kwargs)
+    for spec in run_flags(args).wrappers:
+        parse_wrapper(spec)
     check_ranges(args)
     return args

@@ -20,6 +20,8 @@ def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) ->
     switches = [name for name, annotation in annotations.items() if annotation is bool]
     typed: dict[str, list[str]] = {}
     for spelt, values in group(argv):
+        if spelt == "--_wandb":  # an agent's own notes, which it spells like a swept flag
+            continue
         name = spelt.lstrip("-").replace("-", "_")
         negated = name not in annotations and aliases.get(name[3:], name[3:]) in switches and name.startswith("no_")
         name = name[3:] if negated else name
@@ -47,7 +49,7 @@ def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) ->
             values = [value if value == "None" and type(None) in kinds else whole(spelt, value) for value in values]
         if tuple not in kinds:
             typed[name] = [f"{flag(name)}={values[0]}"]
-        elif name == "env_kwargs":  # repeated, it accumulates
+        elif name in ("env_kwargs", "wrappers"):  # repeated, it accumulates
             typed[name] = typed.get(name, [flag(name)]) + [value for value in values if value != "None"]
         else:
             typed[name] = [flag(name), *values]
@@ -97,14 +99,3 @@ def literal(text: str) -> Any:
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(text)
     return text
-
-
-def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
-    """The keyword arguments that `--env-kwargs` stands for."""
-    kwargs = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not (equals and key.isidentifier()):
-            raise UserError(f"--env-kwargs takes KEY=VALUE pairs, not {pair!r}")
-        kwargs[key] = literal(value)
-    return kwargs

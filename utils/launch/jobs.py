@@ -86,7 +86,7 @@ def plan(
 
 def _axis(text: str) -> tuple[str, list[str]]:
     name, _, listed = text.partition("=")
-    values = re.findall(r"(?:\[[^\]]*\]|[^,])+", listed)  # a comma within [64,64] is part of the value
+    values = re.findall(r"(?:\[[^\]]*\]|\([^)]*\)|[^,])+", listed)  # a comma within brackets is part of the value
     if not (name.strip("-") and values):
         raise UserError(f"--grid takes FLAG=VALUE,VALUE,..., such as tau=0.005,0.02, not {text!r}")
     return flag(name.lstrip("-")), [value.strip() for value in values]

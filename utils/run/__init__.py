@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
@@ -13,14 +14,16 @@ import jax
 
 from envs.machine import usable_cores
 from utils import folder
-from utils.errors import NotFiniteError, UserError, require_extra, warn
+from utils.errors import EnvFault, NotFiniteError, UserError, require_extra, warn
+from utils.flags.saved import check_same_run
 from utils.generators import GlobalGenerators
 from utils.ranges import check_ranges
-from utils.run import checkpoint, hub
+from utils.run import checkpoint, hub, start
 from utils.run.console import Progress, unbreakable_output
 from utils.run.events import EventLog, markdown_table
 from utils.run.signals import StopSignals
 from utils.run.tracking import Tracker
+from utils.run_flags import run_flags
 from utils.scores import numbers_in, summarize
 
 StateT = TypeVar("StateT")
@@ -39,8 +42,13 @@ class Position:
     step: int = 0
     seconds: float = 0.0
     evaluation_owed: bool = False
+    evaluation_asked_at: int | None = None  # the last step given to `evaluate_if_due`
     logged_at: dict[str, int] = dataclasses.field(default_factory=dict)  # by tag
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def passes_multiple(earlier: int, step: int, frequency: int) -> bool:
+    return frequency > 0 and step // frequency > earlier // frequency
 
 
 class Run(Generic[StateT]):
@@ -57,32 +65,37 @@ class Run(Generic[StateT]):
         offline_steps: int = 0,
     ) -> None:
         check_ranges(args)
-        if args.track:
+        self.args, self._flags = args, run_flags(args)
+        if self._flags.track:
             require_extra("wandb", "wandb")
-        if args.upload_model and not args.save_model:
+        if self._flags.upload_model and not self._flags.save_model:
             raise UserError("--upload-model needs the model; leave out --no-save-model")
-        self.args = args
-        self._repo_id = hub.repository(args) if args.upload_model else None
+        self._repo_id = hub.repository(args) if self._flags.upload_model else None
         self._script, self._save_model, self._evaluator = Path(script), save_model, evaluator
-        self._model_name = folder.safe_name(args.exp_name) + model_suffix
+        self._model_name = folder.safe_name(self._flags.exp_name) + model_suffix
         self._device = device or jax.devices()[0].device_kind
-        self._at, self._last_step = Position(), offline_steps + args.total_timesteps
+        self._at, self._offline_steps, self._last_step = Position(), offline_steps, offline_steps + args.total_timesteps
         self._saved_step: int | None = None
         self._tracker: Tracker | None = None
         self._last_evaluation: tuple[int, list[float], dict[str, float]] | None = None
+        self._new_files: set[str] = set()
+        self._step_under_way, self._has_second_env = 0, False
 
     def __enter__(self) -> "Run[StateT]":
         with ExitStack() as stack:
             self._signals = stack.enter_context(StopSignals())
             stack.enter_context(unbreakable_output())
-            self.dir = stack.enter_context(folder.claim(self.args))
+            self.dir = stack.enter_context(start.claim(self._flags, self._script, self._model_name))
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._cleanup:
             if self._tracker and not isinstance(error, KeyboardInterrupt):
-                self._tracker.finish(exit_code=int(error is not None), preempted=isinstance(error, SystemExit))
+                self._tracker.finish(exit_code=int(error is not None), signalled=isinstance(error, SystemExit))
+            if isinstance(error, EnvFault) and not self._at.step and self._saved_step is None:
+                for name in self._new_files:  # so that the same command can follow once the env is mended
+                    (self.dir / name).unlink()
         if isinstance(error, NotFiniteError):
             kept = "" if self._saved_step is None else f"; the checkpoint of step {self._saved_step} is kept"
             raise UserError(f"{error} at step {self._step_under_way}{kept}") from error
@@ -90,13 +103,15 @@ class Run(Generic[StateT]):
     def restore(self, state: StateT, **objects: Any) -> tuple[int, StateT]:
         """Start or resume, and return the steps already done and the state.
 
-        `objects` join the checkpoint and are restored in place: NumPy generators and arrays, and anything
-        with `state_dict` and `load_state_dict`.
+        `objects` join the checkpoint and are restored in place: NumPy generators and arrays, lists, deques, dicts,
+        and anything with `state_dict` and `load_state_dict`.
         """
-        self._objects, self._step_under_way = objects, 0
+        for name in (name for name, value in objects.items() if isinstance(value, int | float | str | jax.Array)):
+            warn(f"a resume cannot give {name} back, since it cannot change in place; put it in State, or in a list")
+        self._objects = {name: checkpoint.as_leaf(value) for name, value in objects.items()}
         config = folder.read_config(self.dir)
         if config:
-            folder.check_same_run(self.args, config)
+            check_same_run(self.args, config)
         if (self.dir / folder.CHECKPOINT).exists():
             state = self._load(state)
             if config and config["cores"] != len(usable_cores()):
@@ -105,9 +120,15 @@ class Run(Generic[StateT]):
                 )
         else:
             checkpoint.snapshot(self._tree(state))  # what cannot be saved should fail now
-        self._begin(config or folder.new_config(self._script, self._device))
+            if self._flags.init_from:
+                folder.warn_if_edited(self._flags.init_from, self._script)
+        self._check_second_env()
+        self._begin(config or start.new_config(self._script, self._device))
+        self._resumed_at = self._at.step
         if self._at.evaluation_owed:
-            self._evaluate(self._at.step, state)
+            self._evaluate_midway(self._at.step, state)
+        elif self._at.evaluation_asked_at is not None:  # a loop may save before it evaluates
+            self.evaluate_if_due(self._at.step, state)
         self._step_under_way = self._at.step + 1
         return self._at.step, state
 
@@ -121,10 +142,15 @@ class Run(Generic[StateT]):
         logged_at = self._at.logged_at
         due = {tag: value for tag, value in values.items() if step // every > logged_at.get(tag, -every) // every}
         if due:
-            if logged_at.get("charts/SPS") != step:
+            if logged_at.get("charts/SPS", -1) < step:
                 due["charts/SPS"] = int(step / self._seconds())
             logged_at.update(dict.fromkeys(due, step))
             self._write(step, due)
+
+    def log_episodes(self, step: int, steps: Any) -> None:
+        """Every episode that ended in `steps`, which is what `envs.step` gave."""
+        for own_step, info in steps.episodes(step):
+            self.log_episode(own_step, info)
 
     def log_episode(self, step: int, info: Mapping[str, Any]) -> None:
         """`info` is that of the episode's last step."""
@@ -133,12 +159,13 @@ class Run(Generic[StateT]):
         self._progress.add_return(info["episode"]["r"])
 
     def evaluate_if_due(self, step: int, state: StateT) -> None:
-        if self._due(step, self.args.eval_frequency):
-            self._evaluate(step, state)
+        asked_at, self._at.evaluation_asked_at = self._at.evaluation_asked_at, step
+        if passes_multiple(self._resumed_at if asked_at is None else asked_at, step, self._flags.eval_frequency):
+            self._evaluate_midway(step, state)
 
     def checkpoint_if_due(self, step: int, state: StateT) -> None:
         """End the step. After a stop signal, this saves and exits."""
-        due, stopping = self._due(step, self.args.checkpoint_frequency), self._signals.received
+        due, stopping = passes_multiple(self._at.step, step, self._flags.checkpoint_frequency), self._signals.received
         self._at.step = self._step_under_way = step
         self._progress.advance(step)
         if due or stopping:
@@ -149,25 +176,24 @@ class Run(Generic[StateT]):
 
     def milestone(self, step: int, state: StateT, model_name: str) -> None:
         """Between two steps: evaluate, and keep the model as it is now under another name."""
-        checkpoint.check_no_nan(state)
-        folder.write_bytes(self.dir / model_name, self._save_model(state))
-        self._evaluate_once(step, state)
+        self._write_model(model_name, state)
+        self._evaluate_midway(step, state)
         self.checkpoint_if_due(step, state)
 
     def finish(self, state: StateT) -> dict[str, Any]:
-        """Save, evaluate, upload if asked, and return what `results.json` holds."""
-        step = self._step_under_way = self._at.step
+        """Save, close the training envs, evaluate, upload if asked, and return what `results.json` holds."""
+        step = self._step_under_way = self._at.step = max(self._at.step, self._at.evaluation_asked_at or 0)
         self._progress.close()
-        if self.args.save_model:
-            checkpoint.check_no_nan(state)
-            folder.write_bytes(self.dir / self._model_name, self._save_model(state))
+        if self._flags.save_model:
+            self._write_model(self._model_name, state)
         if self._saved_step != step:
             self._save(state)
-        self._evaluate_once(step, state)
-        if self._at.evaluation_owed or not self._last_evaluation:
+        for env in (value for value in self._objects.values() if getattr(value, "is_env", False)):
+            env.close()  # a robot or a licensed simulator may allow only one connection
+        if not self._evaluate(step, state):
             raise self._stop()
 
-        _, returns, means = self._last_evaluation
+        _, returns, means = self._last_evaluation or (step, [], {})
         for episode, value in enumerate(returns):  # by episode, as CleanRL has it
             self._events.scalars(episode, {"eval/episodic_return": value})
             if self._tracker:
@@ -178,11 +204,11 @@ class Run(Generic[StateT]):
         self._signals.release()  # nothing is left to lose
 
         video = self._video(step) if self._video(step).exists() else None
-        print(
-            f"greedy return {means['mean_return']:.4g} (standard deviation {pstdev(returns):.3g}, n = {len(returns)})"
-        )
+        if returns:
+            spread = f"standard deviation {pstdev(returns):.3g}, n = {len(returns)}"
+            print(f"greedy return {means['mean_return']:.4g} ({spread})")
         print(f"results, checkpoint and TensorBoard logs: {self.dir}")
-        if self.args.save_model:
+        if self._flags.save_model:
             print(f"model: {self.dir / self._model_name}")
         if video:
             print(f"video: {video}")
@@ -190,20 +216,43 @@ class Run(Generic[StateT]):
             hub.upload(self._repo_id, self.dir, self.args, self._script, returns, video)
         return results
 
+    def _check_second_env(self) -> None:
+        """Before training: can an evaluation's env be open beside training's? Tried only if the run needs that."""
+        periodic = passes_multiple(self._at.step, self._last_step, self._flags.eval_frequency)
+        pretrains = self._at.step < self._offline_steps  # the env's first step would then come after training
+        if (periodic or pretrains) and (failure := self._second_env_failure(step=pretrains)) and periodic:
+            raise UserError(
+                f"--eval-frequency needs a second env beside training's, which cannot be built ({failure!r}); "
+                "with --eval-frequency 0, only the end is evaluated, once training's env is closed"
+            )
+
+    def _second_env_failure(self, step: bool = False) -> Exception | None:
+        if not self._has_second_env and self._flags.eval_episodes and hasattr(self._evaluator, "try_env"):
+            if failure := self._evaluator.try_env(step):
+                return failure
+            self._has_second_env = True
+        return None
+
     def _begin(self, config: dict[str, Any]) -> None:
-        args, step = self.args, self._at.step
-        if args.track:
-            self._tracker = Tracker(args, self.dir.resolve().name, config.get("wandb_id"))
+        args, step, before = self.args, self._at.step, set(os.listdir(self.dir))
+        if self._flags.track:
+            self._tracker = Tracker(args, self.dir.resolve().name, config.get("wandb_id"), self._signals)
             config["wandb_id"] = self._tracker.run.id
-        folder.keep_script(self.dir, config, self._script, step)
-        flags = dataclasses.asdict(args) | {"run_dir": None, "resume": False}  # the folder may move
-        folder.write_json(self.dir / folder.CONFIG, config | {"args": flags, "model": self._model_name})
+        start.keep_script(self.dir, config, self._script, step)
         (self.dir / folder.RESULTS).unlink(missing_ok=True)  # a run that is being extended is unfinished again
+        self._config = config
+        self._note(
+            format_version=folder.FORMAT_VERSION,
+            args=dataclasses.asdict(args) | {"run_dir": None, "resume": False},  # the folder may move
+            model=self._model_name,
+            checkpointed=self._saved_step is not None,
+        )
         if self._tracker:
             self._tracker.save(self.dir / config["scripts"][-1])
 
         self._events = EventLog(self.dir, step + 1 if step else 0, self._at.log_sizes)
         self._cleanup.callback(self._events.close)
+        self._new_files = {folder.CONFIG, *config["scripts"], self._events.path.name} - before
         if self._saved_step is None:
             self._events.text("hyperparameters", markdown_table(dataclasses.asdict(args)))
         print(f"resuming {self.dir} from step {step}" if step else f"training in {self.dir} on {self._device}")
@@ -211,12 +260,25 @@ class Run(Generic[StateT]):
         self._cleanup.callback(self._progress.close)
         self._started = time.monotonic() - self._at.seconds
 
+    def _note(self, **entries: Any) -> None:
+        self._config |= entries
+        folder.write_json(self.dir / folder.CONFIG, self._config)
+
+    def _write_model(self, name: str, state: StateT) -> None:
+        checkpoint.check_no_nan(state)
+        model, checksums = self._save_model(state), self._config.get("checksums", {})
+        # First, and beside the earlier ones, so that a kill in between leaves no sound model suspect.
+        self._note(checksums=checksums | {name: sorted({*checksums.get(name, ()), folder.checksum(model)})})
+        self._new_files |= {name} - set(os.listdir(self.dir))
+        folder.write_bytes(self.dir / name, model)
+
     def _tree(self, state: StateT) -> dict[str, Any]:
         # Leaves load in the order of their keys. The global generators come last, since replaying an env draws on them.
         return {"objects": self._objects, "state": state, "~generators": GlobalGenerators()}
 
     def _load(self, state: StateT) -> StateT:
-        tree, position = checkpoint.load(self.dir / folder.CHECKPOINT, self._tree(state))
+        with self._signals.nothing_to_save():  # replaying an episode can take long
+            tree, position = checkpoint.load(self.dir / folder.CHECKPOINT, self._tree(state))
         self._at = Position(**position)
         self._saved_step = self._at.step
         if self._at.step > self._last_step:
@@ -229,6 +291,8 @@ class Run(Generic[StateT]):
         position = dataclasses.asdict(self._at)
         checkpoint.save(self.dir / folder.CHECKPOINT, self._tree(state), position, self._save_model(state))
         self._saved_step = self._at.step
+        if not self._config["checkpointed"]:
+            self._note(checkpointed=True)
 
     def _stop(self) -> SystemExit:
         assert self._signals.received
@@ -237,19 +301,24 @@ class Run(Generic[StateT]):
         print(folder.command(self._script, "--resume", "--run-dir", self.dir))
         return SystemExit(128 + self._signals.received)
 
-    def _evaluate_once(self, step: int, state: StateT) -> None:
-        if not (self._last_evaluation and self._last_evaluation[0] == step):
+    def _evaluate_midway(self, step: int, state: StateT) -> None:
+        self._at.evaluation_owed = False
+        if failure := self._second_env_failure():
+            warn(f"step {step} is not evaluated, since a second env cannot be built ({failure!r})")
+        else:
             self._evaluate(step, state)
 
-    def _evaluate(self, step: int, state: StateT) -> None:
-        """A stop signal cuts this short after an episode; the resumed run then makes up for it."""
+    def _evaluate(self, step: int, state: StateT) -> bool:
+        """False if a stop signal cut this short after an episode. The resumed run then makes up for it."""
+        if not self._flags.eval_episodes or (self._last_evaluation and self._last_evaluation[0] == step):
+            return True
         self._at.evaluation_owed, self._step_under_way = True, step
         last_infos: list[dict[str, Any]] = []
         with closing(self._evaluator.play(state, self._video(step))) as episodes:
             for info in episodes:
                 last_infos.append(info)
                 if self._signals.received:
-                    return
+                    return False
         returns, means = summarize(last_infos)
         self._at.evaluation_owed, self._last_evaluation = False, (step, returns, means)
         if self._at.logged_at.get("eval/mean_return") != step:
@@ -257,14 +326,12 @@ class Run(Generic[StateT]):
             self._write(step, {f"eval/{key}": value for key, value in means.items() if key != "episodic_return"})
         if self._tracker and self._video(step).exists():
             self._tracker.log_video(step, self._video(step))
+        return True
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         self._events.scalars(step, values)
         if self._tracker:
             self._tracker.log(step, values)
-
-    def _due(self, step: int, frequency: int) -> bool:
-        return frequency > 0 and step // frequency > self._at.step // frequency
 
     def _seconds(self) -> float:
         return time.monotonic() - self._started

@@ -2,10 +2,10 @@
 
 import json
 import sys
-import zipfile
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from utils import folder
+from utils.archive import INDEX, MODEL, has_state_dict, named_leaves, open_archive
 from utils.errors import NotFiniteError, UserError
 
-INDEX, MODEL = "index.json", "model"
+
+class Container:
+    """Lets a list, deque or dict be saved at whatever length it has, and refilled in place."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def state_dict(self) -> Any:
+        return self.items
+
+    def load_state_dict(self, saved: Any) -> None:
+        _refill(self.items, saved)
+
+
+def as_leaf(value: Any) -> Any:
+    """One of a run's objects, as it stands in the tree."""
+    if isinstance(value, list | deque | dict):
+        with suppress(UserError):  # it holds modules or named tuples, so it is a tree with a fixed shape
+            _encode(value, "", {})
+            return Container(value)
+    return value
 
 
 def save(path: Path, tree: dict[str, Any], progress: dict[str, Any], model: bytes) -> None:
@@ -31,8 +52,9 @@ def save(path: Path, tree: dict[str, Any], progress: dict[str, Any], model: byte
 
 def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """`tree` with the saved values, and the saved progress. Objects and generators are restored in place."""
-    with _open(path) as (archive, header):
+    with open_archive(path) as (archive, header):
         leaves, saved = named_leaves(tree), header["leaves"]
+        _upgrade(saved, leaves)
         for name in sorted(leaves.keys() ^ saved.keys()):
             raise UserError(
                 f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}"
@@ -43,15 +65,10 @@ def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
             try:
                 restored.append(_restore(leaf, value))
             except (ValueError, KeyError, RuntimeError, TypeError) as error:
-                if getattr(leaf, "replays_user_code", False):
+                if getattr(leaf, "is_env", False):
                     raise
                 raise UserError(f"{path} does not fit this script: {name}: {error}") from error
-    return jax.tree.unflatten(jax.tree.structure(tree, _has_state_dict), restored), header["progress"]
-
-
-def load_model(path: Path) -> bytes:
-    with _open(path) as (archive, _):
-        return archive(MODEL).tobytes()
+    return jax.tree.unflatten(jax.tree.structure(tree, has_state_dict), restored), header["progress"]
 
 
 def snapshot(tree: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -59,7 +76,7 @@ def snapshot(tree: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any
     arrays: dict[str, np.ndarray] = {}
     index = {}
     for name, leaf in named_leaves(tree).items():
-        if _has_state_dict(leaf):
+        if has_state_dict(leaf):
             leaf = leaf.state_dict()
         index[name] = _encode(leaf, name, arrays)
     return arrays, index
@@ -71,44 +88,53 @@ def check_no_nan(state: Any) -> None:
             raise NotFiniteError(f"{name} holds a NaN")
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree, _has_state_dict)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
-
-
-def _has_state_dict(leaf: Any) -> bool:
-    return hasattr(leaf, "state_dict") and hasattr(leaf, "load_state_dict")
-
-
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    @contextmanager
-    def reading() -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # zipfile and NumPy meet a bad byte with many kinds of error
-            raise UserError(f"{path} is damaged ({error}); restore it from a backup, or start a new run") from error
+def _upgrade(saved: dict[str, Any], leaves: dict[str, Any]) -> None:
+    """Bring the names of format 1 up to date. It called a lone env `env`, and spread a container over its leaves."""
+    if "objects/env" in saved and "objects/env" not in leaves:
+        saved.setdefault("objects/envs", saved.pop("objects/env"))
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Container) and name not in saved:
+            inner = [path for path in saved if path.startswith(f"{name}/")]
+            saved[name] = _nest({path.removeprefix(f"{name}/"): saved.pop(path) for path in inner}, leaf.items)
 
-    def read(name: str) -> np.ndarray:
-        with reading(), archive.open(name + ".npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-            member.read()  # the checksum is tested at the member's end
-        return array
 
-    with reading():
-        archive = zipfile.ZipFile(path)
-    with archive:
-        header = json.loads(read(INDEX).tobytes())
-        folder.check_version(path, header["format_version"])
-        yield read, header
+def _nest(flat: dict[str, Any], like: Any) -> Any:
+    """Encoded leaves, by their paths, as one encoded container."""
+    if "" in flat:
+        return flat[""]
+    groups: dict[str, dict[str, Any]] = {}
+    for path, node in flat.items():
+        key, _, rest = path.partition("/")
+        groups.setdefault(key, {})[rest] = node
+    if not isinstance(like, dict) and all(key.isdecimal() for key in groups):
+        return ["list", [_nest(group, None) for group in groups.values()], None]
+    known = like if isinstance(like, dict) else {}
+    keys = {key: key for key in groups} | {str(key): key for key in known}
+    return ["dict", [[keys[key], _nest(group, known.get(keys[key]))] for key, group in groups.items()]]
+
+
+def _refill(current: Any, saved: Any) -> Any:
+    """`saved`, in the objects of `current` wherever they fit, since the caller may have names of its own for them."""
+    if isinstance(current, dict) and isinstance(saved, dict):
+        items = {key: _refill(current.get(key), value) for key, value in saved.items()}
+        current.clear()
+        current.update(items)
+        return current
+    if isinstance(current, list | deque) and isinstance(saved, list | deque):
+        values = [_refill(old, value) for old, value in zip(chain(current, repeat(None)), saved, strict=False)]
+        current.clear()
+        current.extend(values)
+        return current
+    alike = type(current) is type(saved) is np.ndarray and (saved.shape, saved.dtype) == (current.shape, current.dtype)
+    return _restore(current, saved) if alike or isinstance(current, np.random.Generator) else saved
 
 
 def _restore(leaf: Any, value: Any) -> Any:
-    if _has_state_dict(leaf):
+    if has_state_dict(leaf):
         leaf.load_state_dict(value)
         return leaf
     if isinstance(leaf, np.random.Generator):

@@ -12,6 +12,7 @@ from utils.errors import UserError, require_extra
 from utils.models import model_bytes
 from utils.ranges import flag
 from utils.run.events import markdown_table, markdown_text
+from utils.run_flags import STEERING_FLAGS, run_flags
 
 
 def repository(args: Any) -> str:
@@ -19,12 +20,15 @@ def repository(args: Any) -> str:
     require_extra("hub", "huggingface_hub")
     from huggingface_hub import get_token, utils, whoami
 
+    flags = run_flags(args)
+    if not flags.eval_episodes:
+        raise UserError("--upload-model publishes a score, and --eval-episodes is 0")
     if not get_token():
         raise UserError("--upload-model needs a Hugging Face login; run `hf auth login`, or set HF_TOKEN")
     try:
         user = whoami()["name"]
-        name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{args.exp_name}") + f"-seed{args.seed}")
-        repo_id = f"{args.hf_entity or user}/{name}"
+        name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{flags.exp_name}") + f"-seed{flags.seed}")
+        repo_id = f"{flags.hf_entity or user}/{name}"
         utils.validate_repo_id(repo_id)
     except Exception as error:  # the Hub's errors and its HTTP library's share no narrower base
         raise UserError(
@@ -37,7 +41,9 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[floa
     """Commit the model at `path`, a run folder or a model file, with all that describes it."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    source, config = folder.folder_of(path), folder.config_beside(path)
+    flags, source, config = run_flags(args), folder.folder_of(path), folder.config_beside(path)
+    if config and not (path.is_dir() or path.name == config["model"]):
+        config = None  # an earlier model, which the run's results do not describe
     files: dict[str, Path | bytes] = {config["model"] if config else path.name: model_bytes(path)}
     if config:
         names = [folder.CONFIG, folder.RESULTS, *config["scripts"], *(log.name for log in source.glob("events.out.*"))]
@@ -58,9 +64,9 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[floa
             if name not in files and name.startswith(("events.out.", "replay.mp4", folder.RESULTS))
         ]
         operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in files.items())]
-        api.create_commit(repo_id, operations, commit_message=f"Upload {args.exp_name} on {args.env_id}")  # type: ignore[arg-type]
+        api.create_commit(repo_id, operations, commit_message=f"Upload {flags.exp_name} on {args.env_id}")  # type: ignore[arg-type]
     except Exception as error:
-        entity = ["--hf-entity", args.hf_entity] if args.hf_entity else []
+        entity = ["--hf-entity", flags.hf_entity] if flags.hf_entity else []
         again = folder.command(script, "--evaluate", path, "--upload-model", *entity)
         raise UserError(f"the upload failed ({error}). Nothing is lost; to try again: {again}") from error
     print(f"uploaded to {url}")
@@ -69,12 +75,12 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[floa
 def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], filmed: bool) -> str:
     from huggingface_hub import EvalResult, ModelCardData
 
-    score = f"{fmean(returns):.2f} +/- {pstdev(returns):.2f}"
+    flags, score = run_flags(args), f"{fmean(returns):.2f} +/- {pstdev(returns):.2f}"
     result = EvalResult("reinforcement-learning", args.env_id, args.env_id, "mean_reward", score)
     tags = [args.env_id, "reinforcement-learning", "deep-reinforcement-learning", "onefile-rl"]
-    header = ModelCardData(model_name=args.exp_name, tags=tags, eval_results=[result], library_name="onefile-rl")
+    header = ModelCardData(model_name=flags.exp_name, tags=tags, eval_results=[result], library_name="onefile-rl")
 
-    hidden = folder.STEERING_FLAGS - {"total_timesteps"}
+    hidden = STEERING_FLAGS - {"total_timesteps"}
     settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in hidden}
     train = ["python", script_name]
     for name, value in settings.items():
@@ -87,7 +93,7 @@ def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], 
 
     sections = [
         f"---\n{header.to_yaml()}\n---",
-        f"# {markdown_text(args.exp_name)} on {markdown_text(args.env_id)}",
+        f"# {markdown_text(flags.exp_name)} on {markdown_text(args.env_id)}",
         f"Trained with onefile-rl. Return over {len(returns)} greedy episodes: **{score}**.",
         '<video controls src="replay.mp4"></video>' if filmed else "",
         "## Play it",

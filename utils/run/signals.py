@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self.is_urgent = False
         self.previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":
@@ -26,6 +29,17 @@ class StopSignals:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    @contextmanager
+    def nothing_to_save(self) -> Iterator[None]:
+        """While in here, a stop signal exits at once."""
+        self.is_urgent = True
+        try:
+            if self.received:
+                raise SystemExit(128 + self.received)
+            yield
+        finally:
+            self.is_urgent = False
+
     def release(self) -> None:
         while self.previous:
             number, handler = self.previous.popitem()
@@ -33,5 +47,7 @@ class StopSignals:
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self.received = signal.Signals(number)
+        if self.is_urgent:
+            raise SystemExit(128 + number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)

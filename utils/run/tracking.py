@@ -2,34 +2,42 @@
 
 import dataclasses
 import os
+import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError, warn
+from utils.run.signals import StopSignals
+from utils.run_flags import run_flags
+
+STOP_POLL_SECONDS = 16  # wandb asks every 15 seconds whether the run was stopped, and an agent kills after 30
 
 
 class Tracker:
     """Starts a wandb run, or continues the one with `run_id`."""
 
-    def __init__(self, args: Any, name: str, run_id: str | None) -> None:
+    def __init__(self, args: Any, name: str, run_id: str | None, signals: StopSignals) -> None:
         import wandb
 
+        self.signals, self.stopped_on_purpose, flags = signals, threading.Event(), run_flags(args)
         self.in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
         # An agent sets these three itself.
         identity = (
-            {} if self.in_sweep else {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+            {} if self.in_sweep else {"project": flags.wandb_project_name, "entity": flags.wandb_entity, "id": run_id}
         )
         try:
-            self.run = wandb.init(name=name, resume="allow", reinit="create_new", **identity)
+            settings = wandb.Settings(stop_fn=self._stop)
+            self.run = wandb.init(name=name, resume="allow", reinit="create_new", settings=settings, **identity)
         except wandb.Error as error:
             raise UserError(f"wandb cannot start ({error}); run `wandb login`, or set WANDB_MODE=offline") from error
         self.failed = False
         with self._survived():
             swept = set(self.run.config.keys()) if self.in_sweep else set()  # these are locked
-            flags = {name: value for name, value in dataclasses.asdict(args).items() if name not in swept}
-            self.run.config.update(flags, allow_val_change=True)
+            unswept = {name: value for name, value in dataclasses.asdict(args).items() if name not in swept}
+            self.run.config.update(unswept, allow_val_change=True)
             self.run.define_metric("*", step_metric="global_step")
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -47,11 +55,21 @@ class Tracker:
         with self._survived():
             self.run.save(path.absolute(), base_path=path.absolute().parent, policy="now", glob=False)
 
-    def finish(self, exit_code: int, preempted: bool) -> None:
+    def finish(self, exit_code: int, signalled: bool) -> None:
         with self._survived():
-            if preempted and self.in_sweep:  # with a non-zero exit, this puts the run back in the sweep's queue
-                self.run.mark_preempting()
+            if signalled and self.in_sweep and not self._was_stopped_on_purpose():
+                self.run.mark_preempting()  # with a non-zero exit, this puts the run back in the sweep's queue
             self.run.finish(exit_code=exit_code)
+
+    def _stop(self) -> None:
+        """wandb calls this, on its own thread, for a run that was stopped from its page or by early termination."""
+        self.stopped_on_purpose.set()
+        self.signals.received = self.signals.received or signal.SIGTERM
+
+    def _was_stopped_on_purpose(self) -> bool:
+        # An agent passes such a stop on as a bare SIGTERM, like a preemption, and usually before wandb has told us.
+        in_doubt = self.signals.received == signal.SIGTERM and not self.run.offline
+        return self.stopped_on_purpose.wait(STOP_POLL_SECONDS * in_doubt)
 
     @contextmanager
     def _survived(self) -> Iterator[None]:

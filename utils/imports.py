@@ -1,0 +1,54 @@
+"""Importing the module that an env id or a wrapper names, and the rule for names that were read from a file."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from utils.errors import UserError
+
+
+def import_module(module: str, example: str = "my_module:Name-v0") -> ModuleType:
+    _check_name(module, example)
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports failed
+            raise
+        raise UserError(f"no module {module!r} in this folder or installed; write {example}, without .py") from error
+
+
+def vet_import(module: str, folder: Path, to_allow: str) -> None:
+    """Before importing what a file in `folder` names: refuse code that came with the file, and announce any other."""
+    _check_name(module, "my_module:Name-v0")
+    if "__main__" in module.split("."):
+        raise UserError(f"{folder} asks to import {module}, which would run a program")
+    if not Path.cwd().is_relative_to(folder.resolve()):  # the folder that the user works in is the user's own
+        for place in _places(module):
+            if any(level.resolve() == folder.resolve() for level in (place, *place.parents, *place.resolve().parents)):
+                raise UserError(
+                    f"{folder} asks to import {module}, which is code that came with it ({place}); "
+                    f"if you trust it, type {to_allow}"
+                )
+    print(f"importing {module}, which {folder} names", file=sys.stderr)
+
+
+def _check_name(module: str, example: str) -> None:
+    if os.getcwd() not in sys.path:  # Python looks beside the script, but the user's module is in the current folder
+        sys.path.append(os.getcwd())
+    if not all(part and "/" not in part and "\\" not in part for part in module.split(".")):
+        raise UserError(f"{module!r} is not a module's name; write {example}, or my_folder.{example}")
+
+
+def _places(module: str) -> Iterator[Path]:
+    """The files and folders of a module and of the packages above it. Nothing is imported."""
+    top, *rest = module.split(".")
+    spec = find_spec(top)
+    while spec:
+        folders = list(spec.submodule_search_locations or ())
+        yield from (Path(place).absolute() for place in folders + [spec.origin] * spec.has_location if place)
+        spec = PathFinder.find_spec(rest.pop(0), folders) if rest and folders else None

@@ -1,0 +1,82 @@
+"""What the helpers know of flags: the defaults of those that they read, and which ones a model does not depend on."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+# For an `Args` that lacks one: an older script's, or a copy's from which it was deleted.
+DEFAULTS: dict[str, Any] = {
+    "env_kwargs": (),
+    "wrappers": (),
+    "num_envs": 1,
+    "workers": 1,
+    "backend": None,
+    "threads": None,
+    "seed": 1,
+    "exp_name": "run",
+    "run_dir": None,
+    "resume": False,
+    "checkpoint_frequency": 100_000,
+    "init_from": None,
+    "evaluate": None,
+    "record_dataset": None,
+    "record_noise": 0.0,
+    "eval_frequency": 0,
+    "eval_episodes": 10,
+    "capture_video": False,
+    "save_model": True,
+    "track": False,
+    "wandb_project_name": "cleanRL",
+    "wandb_entity": None,
+    "upload_model": False,
+    "hf_entity": "",
+    "cuda": True,
+    "torch_deterministic": True,
+    "compile": False,
+    "download_dataset": False,
+    "reference_scores": (),
+}
+
+# These steer a run without changing what it learns, so a resume may change them.
+STEERING_FLAGS = frozenset(
+    {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
+    | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
+    | {"cuda", "compile", "threads", "workers", "backend", "download_dataset", "record_dataset", "record_noise"}
+)
+
+# These shape what a run learns, but not what its weights mean. Any other flag, such as a copy's own, may.
+TRAINING_FLAGS = frozenset(
+    {"seed", "exp_name", "init_from", "preset", "num_envs", "batch_size", "buffer_size", "learning_starts", "gamma"}
+    | {"learning_rate", "anneal_lr", "tau", "policy_frequency", "updates_per_step", "reward_scale", "n_step"}
+    | {"policy_noise", "noise_clip", "exploration_noise", "target_network_frequency", "policy_lr", "q_lr", "alpha_lr"}
+    | {"alpha", "autotune", "ent_c", "ent_d", "weights_init", "bias_init", "torch_deterministic", "num_steps"}
+    | {"update_epochs", "num_minibatches", "max_grad_norm", "gae_lambda", "norm_adv", "clip_coef", "clip_vloss"}
+    | {"target_kl", "ent_coef", "vf_coef", "initial_std", "dataset", "reference_scores", "offline_steps", "actor_lr"}
+    | {"critic_lr", "value_lr", "vanilla", "expectile", "loss_temp", "max_clip", "double_q", "dropout_rate"}
+    | {"opt_decay_schedule", "critic_warmup", "symmetric", "preload", "noise_scale", "max_noise", "double_q_online"}
+    | {"update_freq", "lmbda", "tau_actor", "temp_online", "decay_speed", "min_temp_online", "entropy_backup"}
+)
+
+
+def run_flags(args: Any) -> Any:
+    """`args`, as helpers read it."""
+    return SimpleNamespace(**DEFAULTS | vars(args))
+
+
+def shapes_model(name: str) -> bool:
+    return name not in STEERING_FLAGS and name not in TRAINING_FLAGS
+
+
+def settings_of(args: Any, names: Sequence[str] = ()) -> dict[str, Any]:
+    """The flags that a model file keeps: `names`, and every flag that is not known to leave its meaning alone."""
+    kept = {name: value for name, value in dataclasses.asdict(args).items() if name in names or shapes_model(name)}
+    if not kept.get("wrappers"):  # so that TD3's file can have CleanRL's layout
+        kept.pop("wrappers", None)
+    return {name: frozen(value) for name, value in json.loads(json.dumps(kept, default=str)).items()}
+
+
+def frozen(value: Any) -> Any:
+    """JSON's lists as tuples, since `Args` must be hashable."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

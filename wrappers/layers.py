@@ -1,0 +1,92 @@
+"""The one walk over an env's layers, and what a layer remembers."""
+
+import zlib
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from utils.generators import state_of
+
+# These remember nothing that changes a step, or else what is saved for them.
+UNDERSTOOD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics)
+NOT_MEMORY = ("env", "_cached_spec", "_saved_kwargs", "_metadata")
+
+
+def layers(env: gym.Env, above: gym.Env | None = None) -> list[Any]:
+    """From `env` inwards: to the innermost env, or just the wrappers above the given layer."""
+    found = []
+    while env is not above:
+        found.append(env)
+        if not isinstance(env, gym.Wrapper):
+            break
+        env = env.env
+    return found
+
+
+def named_wrappers(env: gym.Env) -> dict[str, Any]:
+    """By class and count from the inside, so that a wrapper that is added later renames few others."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for layer in reversed(layers(env)[:-1]):
+        name = type(layer).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = layer
+    return named
+
+
+def saves_itself(layer: Any) -> bool:
+    return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
+
+
+def may_remember(layer: Any) -> bool:
+    """Whether a wrapper could hold something that is not saved."""
+    is_ours = type(layer).__module__.startswith("wrappers.")
+    return not (saves_itself(layer) or is_ours or type(layer) in UNDERSTOOD)
+
+
+def wrapper_states(env: gym.Env) -> dict[str, Any]:
+    return {
+        name: layer.state_dict() if saves_itself(layer) else layer._elapsed_steps
+        for name, layer in named_wrappers(env).items()
+        if saves_itself(layer) or isinstance(layer, wrappers.TimeLimit)
+    }
+
+
+def load_wrapper_states(env: gym.Env, saved: dict[str, Any]) -> None:
+    for name, layer in named_wrappers(env).items():
+        if name in saved and saves_itself(layer):
+            layer.load_state_dict(saved[name])
+        elif name in saved:
+            layer._elapsed_steps = saved[name]
+
+
+def fingerprints(env: gym.Env) -> dict[str, int]:
+    """A checksum of each attribute of each wrapper that may remember. They show whether a resume rebuilt them."""
+    return {
+        f"{name}.{attribute}": zlib.crc32(_contents(value, depth=4))
+        for name, layer in named_wrappers(env).items()
+        if may_remember(layer)
+        for attribute, value in vars(layer).items()
+        if attribute not in NOT_MEMORY
+    }
+
+
+def _contents(value: Any, depth: int) -> bytes:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.tobytes()
+    if isinstance(value, int | float | str | bytes | np.generic):
+        return repr(value).encode()
+    if not depth or callable(value) or isinstance(value, gym.Env | gym.Space):
+        return b""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        value = state_of(value)
+    if isinstance(value, set | frozenset):
+        return b",".join(sorted(_contents(item, depth - 1) for item in value))
+    if not isinstance(value, list | tuple | deque):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items()
+        return b",".join(_contents(key, depth - 1) + _contents(item, depth - 1) for key, item in value)
+    return b",".join(_contents(item, depth - 1) for item in value)

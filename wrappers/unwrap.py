@@ -1,0 +1,116 @@
+"""Turns a policy for the wrapped env into one for the plain env, with the wrappers inside it."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import gymnasium as gym
+
+from utils.errors import warn_once
+from wrappers.episodes import Episodes
+from wrappers.layers import layers
+from wrappers.spaces import FlatObservation
+
+Policy = Callable[[Any], Any]
+MAPPING_METHODS = {kind.step for kind in (gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)}
+
+
+def unwrap_policy(policy: Policy, env: Episodes) -> Any:
+    """From the plain env's observation to its action. Call its `reset()` when an episode starts. Closes `env`."""
+    stack = layers(env.env, above=env.plain)
+    env.close()
+    only_map = all(type(layer).step in MAPPING_METHODS and not _has_own_reset(layer) for layer in stack)
+    return MappedPolicy(policy, stack) if only_map else RelayedPolicy(policy, stack)
+
+
+def _has_own_reset(layer: gym.Wrapper) -> bool:
+    return type(layer).reset not in (gym.Wrapper.reset, gym.ObservationWrapper.reset, FlatObservation.reset)
+
+
+class MappedPolicy:
+    """For wrappers that only map an observation or an action."""
+
+    def __init__(self, policy: Policy, stack: list[Any]) -> None:
+        self.policy, self.stack = policy, stack
+
+    def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
+        for layer in reversed(self.stack):
+            obs = layer.observation(obs) if isinstance(layer, gym.ObservationWrapper) else obs
+        action = self.policy(obs)
+        for layer in self.stack:
+            action = layer.action(action) if isinstance(layer, gym.ActionWrapper) else action
+        return action
+
+    def reset(self) -> None:
+        """These wrappers do nothing at a reset."""
+
+
+class Interrupted(BaseException):
+    """Unwinds the wrappers from the middle of a step."""
+
+
+class Relay(gym.Wrapper):
+    """Stands where the plain env stood. Its `step` hands the action to the caller, and waits for what came of it."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.sights: SimpleQueue[Any] = SimpleQueue()  # (obs, reward, info), or None when the episode is over
+        self.actions: SimpleQueue[Any] = SimpleQueue()
+
+    @property
+    def unwrapped(self) -> Any:
+        warn_once("a wrapper reads the env itself, and under load_policy that is not the env which you step")
+        return self.env.unwrapped
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, _, info = self._wait()
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.actions.put(action)
+        obs, reward, info = self._wait()
+        return obs, reward, False, False, info
+
+    def play(self, policy: Policy, outermost: gym.Env) -> None:
+        try:
+            obs, _ = outermost.reset()
+            while True:
+                obs, *_ = outermost.step(policy(obs))
+        except Interrupted:
+            pass
+        except BaseException as error:
+            self.actions.put(error)
+
+    def _wait(self) -> Any:
+        if (sight := self.sights.get()) is None:
+            raise Interrupted
+        return sight
+
+
+class RelayedPolicy:
+    """For wrappers that remember, or step the env more than once. They call the env, so they run on a thread."""
+
+    def __init__(self, policy: Policy, stack: list[Any]) -> None:
+        self.policy, self.outermost = policy, stack[0]
+        stack[-1].env = self.relay = Relay(stack[-1].env)
+        self.episode: threading.Thread | None = None
+        weakref.finalize(self, self.relay.sights.put, None).atexit = False
+
+    def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
+        if not self.episode:
+            self.episode = threading.Thread(target=self.relay.play, args=(self.policy, self.outermost), daemon=True)
+            self.episode.start()
+        self.relay.sights.put((obs, reward, info or {}))
+        action = self.relay.actions.get()
+        if isinstance(action, BaseException):
+            self.episode = None
+            raise action
+        return action
+
+    def reset(self) -> None:
+        if self.episode:
+            self.relay.sights.put(None)
+            self.episode.join()
+            self.episode, self.relay.actions = None, SimpleQueue()
