@@ -1,6 +1,6 @@
 """Runs the scripts as a user would, and reads what they leave."""
 
-import importlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -48,6 +48,7 @@ SHORT = {
     O2O: f"--dataset {PENDULUM_DATA} --env-id Pendulum-v1 --offline-steps 150 --total-timesteps 300 --critic-warmup 50 "
     "--batch-size 16 --hidden-dims 16 --eval-episodes 2",
 }
+DRIFT = "--env-id user_envs:Drift-v0 --learning-starts 30 --batch-size 16 --eval-episodes 2 --total-timesteps 100"
 
 
 def words(*flags):
@@ -111,6 +112,23 @@ def outcome(run_dir):
     """All that two equal runs must share."""
     logged = {tag: rows for tag, rows in scalars(run_dir).items() if "SPS" not in tag}
     return model_path(run_dir).read_bytes(), results(run_dir)["eval_returns"], logged
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def saved_step(run_dir):
+    with np.load(Path(run_dir, "checkpoint.npz")) as saved:
+        return json.loads(saved["index.json"].tobytes())["progress"]["step"]
+
+
+def imported(path):
+    """The name of the module that the script at `path` now is, for `call`."""
+    spec = importlib.util.spec_from_file_location(f"script_{len(sys.modules)}", path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return spec.name
 
 
 def last_json(output):

@@ -27,7 +27,11 @@ class Drift(gym.Env):
         self.shared, self.lifetime = np.zeros(2), 0
 
     def draw(self):
-        draws = {"own": self.np_random.random, "global": lambda: np.random.rand() * random.random(), "clock": time.time}
+        draws = {
+            "own": self.np_random.random,
+            "global": lambda: np.random.randn() * random.random(),
+            "clock": time.time,
+        }
         return draws[self.randomness]() % 1
 
     def observe(self):
@@ -139,6 +143,142 @@ class Tank(gym.Env):
         return self.observe(), -abs(self.kelvin - 330) / 10, False, False, {}
 
 
+class Faulty(Drift):
+    """Breaks Gymnasium's interface in the way that `form` names."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+    FRAMES = {
+        "grey": np.full((33, 32), 204, np.uint8),
+        "unit": np.full((32, 32, 3), 0.8),
+        "planes": np.zeros((3, 9, 9)),
+    }
+
+    def __init__(self, form="", render_mode=None):
+        super().__init__()
+        self.form, self.render_mode, self.score = form, render_mode, np.zeros(1)
+        declared = {"bytes": spaces.Box(0, 1, (2,), np.uint8), "choices": spaces.MultiDiscrete([2, 2])}
+        self.observation_space = (declared | {"keys": spaces.Dict(x=spaces.Discrete(2))}).get(
+            form, self.observation_space
+        )
+        if form == "seedless":
+            self.reset = lambda: self.observe()
+            self.reset.__qualname__ = "Faulty.reset"
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset(seed=seed)
+        self.total = 0.0
+        return obs if self.form == "bare" else (obs, info)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = super().step(action)
+        self.total = self.score[0] = self.total + reward
+        info = {"score": self.score, "handle": (step for step in ())}  # no pickle takes a generator
+        return (obs, reward, truncated, info) if self.form == "four" else (obs, reward, terminated, truncated, info)
+
+    def render(self):
+        return self.FRAMES.get(self.form)
+
+
+class Robot(gym.Wrapper):
+    """Allows one connection at a time."""
+
+    connected = False
+
+    def __init__(self, env):
+        if Robot.connected:
+            raise ConnectionError("another client is connected")
+        super().__init__(env)
+        Robot.connected = True
+
+    def close(self):
+        Robot.connected = False
+
+
+class Switches(Drift):
+    """Has arguments of each kind, and keeps what it was given."""
+
+    def __init__(self, strict=True, mode="on", count=3, limit=1.0, target=None, **others):
+        super().__init__()
+        self.given = dict(strict=strict, mode=mode, count=count, limit=limit, target=target, **others)
+
+
+class Repeat(gym.Wrapper):
+    def __init__(self, env, times=2):
+        super().__init__(env)
+        self.times = times
+
+    def step(self, action):
+        total = 0.0
+        for _ in range(self.times):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
+class Bonus(gym.RewardWrapper):
+    def __init__(self, env, amount=1.0):
+        super().__init__(env)
+        self.amount = amount
+
+    def reward(self, reward):
+        return reward + self.amount
+
+
+class Curriculum(gym.RewardWrapper):
+    """Pays double from its 80th step on, however many episodes that takes."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.age = 0
+
+    def reward(self, reward):
+        self.age += 1
+        return reward * (1 + (self.age >= 80))
+
+
+class SavedCurriculum(Curriculum):
+    def reward(self, reward):
+        return super().reward(reward) + self.age / 100
+
+    def state_dict(self):
+        return {"age": self.age}
+
+    def load_state_dict(self, saved):
+        self.age = saved["age"]
+
+
+class Centre(gym.ObservationWrapper):
+    """Subtracts a running mean."""
+
+    mean = 0.0
+
+    def observation(self, obs):
+        self.mean = 0.9 * self.mean + 0.1 * obs
+        return obs - self.mean
+
+
+class Jitter(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs + np.random.default_rng().normal(size=obs.shape)
+
+
+class Obeys(gym.Wrapper):
+    """In a step, it does what a file `order` in the current folder says."""
+
+    def step(self, action):
+        order = Path("order").read_text() if Path("order").exists() else ""
+        if order == "raise":
+            raise ZeroDivisionError("a bug in the simulator")
+        if order == "die":
+            os._exit(7)
+        if order == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
+        return self.env.step(action)
+
+
 class Tripwire(gym.Wrapper):
     """Sends this process a real signal, or hangs, as TRIPWIRE asks: "SIGTERM 120", or "SIGHUP evaluation"."""
 
@@ -161,5 +301,7 @@ gym.register("lab/Drift-v0", Drift)
 gym.register("Counter-v0", "user_envs:Counter")
 gym.register("SavesItself-v0", SavesItself, max_episode_steps=5)
 gym.register("Spaces-v0", Spaces, max_episode_steps=4)
+gym.register("Faulty-v0", Faulty, max_episode_steps=50)
+gym.register("Switches-v0", Switches)
 gym.register("Tank-v0", Tank, max_episode_steps=20)
 gym.register("Tripwire-v0", lambda inner: Tripwire(gym.make(inner)), order_enforce=False)

@@ -3,11 +3,14 @@ import importlib
 import gymnasium as gym
 import numpy as np
 import pytest
-from driving import SHORT, TD3, call, results
+from driving import PPO, SHORT, TD3, call, needs_star, refusal, results, scalars
 from gymnasium.utils.env_checker import check_env
 
-from wrappers.brittle_star import OwnView, star_wrappers
+import ppo_brittle_star_jax as ppo
+from wrappers.brittle_star import OwnView, StarBatch, star_wrappers
+from wrappers.vector import make_envs
 
+pytestmark = needs_star
 DIRECTED = "envs:BrittleStarDirected-v0"
 
 
@@ -162,3 +165,26 @@ def test_the_view_reaches_every_joints_bounds():
 def test_td3_trains_on_it():
     call(TD3, SHORT[TD3], "--env-id BrittleStarDirected-v0 --env-kwargs segments_per_arm=1 --run-dir run")
     assert results("run")["global_step"] == 300
+
+
+def test_the_threaded_batch_gives_what_single_envs_give():
+    kwargs = "max_episode_steps=4", "reset_noise=0.05", "random_yaw=true"
+    fast, general = (
+        make_envs(ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers), ppo.build_env)
+        for wrappers in ((), ("user_envs:Bonus(0)",))
+    )
+    assert [isinstance(envs._batch, StarBatch) for envs in (fast, general)] == [True, False]
+    for actions in np.random.default_rng(0).uniform(-1.2, 1.2, (10, 3, fast.action_size)).astype(np.float32):
+        np.testing.assert_array_equal(fast.current_obs, general.current_obs)
+        ours, theirs = fast.step(actions), general.step(actions)
+        for column, expected in zip(ours[:4], theirs[:4], strict=True):
+            np.testing.assert_array_equal(column, expected)
+        assert ours.last_infos == theirs.last_infos
+
+
+@pytest.mark.slow
+def test_a_reward_wrapper_holds_in_training_as_in_evaluation():
+    call(PPO, SHORT[PPO], "--wrappers user_envs:Bonus --run-dir run")
+    returns = [value for _, value in scalars("run")["charts/episodic_return"]] + results("run")["eval_returns"]
+    assert returns == pytest.approx([25] * 14, abs=0.5)
+    assert "without wrappers" in refusal(PPO, SHORT[PPO], "--wrappers user_envs:Bonus --backend mjx")

@@ -8,19 +8,34 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from driving import O2O, PPO, SAC, SHORT, TD3, call, last_json, model_path, refusal, results, run, scalars
+from driving import (
+    HAS_STAR,
+    O2O,
+    PPO,
+    SAC,
+    SHORT,
+    TD3,
+    call,
+    contents,
+    last_json,
+    model_path,
+    refusal,
+    results,
+    run,
+    scalars,
+)
 from flax import serialization
 
 PLAIN_ENVS = {
     O2O: lambda: gym.make("Pendulum-v1"),
     TD3: lambda: gym.make("Pendulum-v1"),
     SAC: lambda: gym.make("envs:Goal-v0"),
-    PPO: lambda: gym.make("envs:BrittleStarDirected-v0", segments_per_arm=1, max_episode_steps=25),
+    PPO: lambda: (
+        gym.make("envs:BrittleStarDirected-v0", segments_per_arm=1, max_episode_steps=25)
+        if HAS_STAR
+        else gym.make("Pendulum-v1", max_episode_steps=25)
+    ),
 }
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.slow

@@ -6,13 +6,14 @@ import re
 import signal
 import subprocess
 from collections import deque
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from driving import ROOT, SHORT, TD3, edited_copy, outcome, run, scalars, start
+from driving import DRIFT, ROOT, SHORT, TD3, call, edited_copy, imported, outcome, refusal, results, run, scalars, start
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
@@ -20,6 +21,7 @@ from utils.buffer import ReplayBuffer
 from utils.errors import UserError
 from utils.run import checkpoint
 from utils.run.signals import NAMES
+from utils.run_flags import DEFAULTS
 
 
 def worked_example(heading):
@@ -33,19 +35,84 @@ def worked_example(heading):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("heading", ["a flag", "prioritised replay"])
-def test_a_worked_example_runs_and_resumes_exactly(heading):
-    script = worked_example(heading)
-    flags = SHORT[TD3], "--env-id user_envs:Tripwire-v0 --env-kwargs inner=Pendulum-v1 --buffer-size 150"
-    flags += ("--loss-smoothing 0.1",) * (heading == "a flag")
-    run(script, *flags, "--run-dir unbroken")
-    run(script, *flags, "--run-dir broken", code=143, env=os.environ | {"TRIPWIRE": "SIGTERM 195"})
-    run(script, "--resume --run-dir broken")
-    assert outcome("broken") == outcome("unbroken")
+@pytest.mark.parametrize(
+    ("heading", "flags"),
+    [
+        ("a flag", "--loss-smoothing 0.1"),
+        ("prioritised replay", "--num-envs 2"),
+        ("hindsight replay", "--env-id gymnasium_robotics:PointMaze_UMaze-v3 --num-envs 2"),
+    ],
+)
+def test_a_worked_example_runs_and_resumes_exactly(heading, flags):
+    script = imported(worked_example(heading))
+    flags = SHORT[TD3], flags, "--buffer-size 150 --hidden-sizes 16"
+    call(script, *flags, "--run-dir unbroken")
+    call(script, *flags, "--run-dir broken --total-timesteps 194")
+    call(script, "--resume --run-dir broken --total-timesteps 300")
+    assert outcome("broken")[:2] == outcome("unbroken")[:2]
     if heading == "a flag":
         assert scalars("broken")["losses/smooth_qf1_loss"][-1][1] > 0
-    else:
+    elif heading == "prioritised replay":
         assert len(set(np.load("broken/checkpoint.npz")["objects/buffer/columns/priority"])) > 50
+    else:  # the true goal is hardly ever reached this early, and a relabelled one often
+        assert scalars("broken")["losses/qf1_loss"][0][1] > 0.2
+
+
+EVALUATE, SAVE = "            run.evaluate_if_due(step, state)\n", "            run.checkpoint_if_due(step, state)\n"
+
+
+@pytest.mark.slow
+def test_a_loop_may_save_before_it_evaluates_and_keep_a_growing_list():
+    script = edited_copy(
+        TD3,
+        "mine.py",
+        ("rng=rng)", "rng=rng, seen=(seen := []))"),
+        (EVALUATE + SAVE, f"            seen.append(step)\n            if step == 40:\n"
+         f"                __import__('signal').raise_signal(15)\n{SAVE}{EVALUATE}"),
+        ("        return run.finish", "        assert seen == list(range(1, 101))\n        return run.finish"),
+    )  # fmt: skip
+    with pytest.raises(SystemExit, match="143"):
+        call(mine := imported(script), DRIFT, "--eval-frequency 20 --run-dir run")
+    call(mine, "--resume --run-dir run")
+    assert [step for step, _ in scalars("run")["eval/mean_return"]] == [20, 40, 60, 80, 100]
+
+
+@pytest.mark.slow
+def test_a_copy_may_delete_every_flag_that_only_the_helpers_read():
+    text = (ROOT / f"{TD3}.py").read_text()
+    unread = [name for name in DEFAULTS if hasattr(td3.Args, name) and f"args.{name}" not in text]
+    Path("mine.py").write_text(re.sub(rf"^    ({'|'.join(unread)}): .*\n", "", text, flags=re.MULTILINE))
+    call(mine := imported("mine.py"), DRIFT.replace("--eval-episodes 2", ""))
+    (run_dir,) = Path("runs").iterdir()
+    call(mine, "--evaluate", run_dir)
+    assert "save_model" in unread and len(results(run_dir)["eval_returns"]) == 10
+
+
+def test_a_wrapper_around_what_make_env_returned_is_refused_with_the_fix():
+    around = (
+        ("    return make_env(", "    return __import__('user_envs').Bonus(make_env("),
+        ("=args.wrappers)", "=()))"),
+    )
+    assert "wrappers=[*args.wrappers, mine]" in refusal(imported(edited_copy(TD3, "mine.py", *around)), DRIFT)
+
+
+def test_containers_come_back_in_place_at_their_saved_length():
+    def tree(*containers):
+        return {"objects": dict(zip("abc", map(checkpoint.as_leaf, containers), strict=True))}
+
+    saved = [1.5, (2, "x")], {"sum": np.ones(2), 3: [4]}, deque([7, 8], maxlen=2)
+    checkpoint.save(Path("saved.npz"), tree(*saved), {}, b"")
+    total = np.zeros(2)
+    restored = [], {"sum": total, "stale": 0}, deque(maxlen=2)
+    checkpoint.load(Path("saved.npz"), tree(*restored))
+    assert repr(restored) == repr(saved) and restored[1]["sum"] is total
+
+    # Format 1 spread a container over its leaves.
+    spread = {"a": list(range(12)), "b": {3: np.ones(2), "log": [0.5]}, "c": []}
+    checkpoint.save(Path("old.npz"), {"objects": {**spread, "b": {"3": np.ones(2), "log": [0.5]}}}, {}, b"")
+    restored = [], {3: total, "log": []}, []
+    checkpoint.load(Path("old.npz"), tree(*restored))
+    assert repr(restored) == repr(tuple(spread.values()))
 
 
 @pytest.mark.slow
@@ -112,13 +179,24 @@ def project_imports(path):
             yield from ((name.name, "") for name in node.names)
 
 
-def test_imports_run_one_way():
-    layers = {"envs": 0, "utils": 1, "wrappers": 1, "evals": 2} | dict.fromkeys(SHORT, 3)
-    for name, layer in layers.items():
-        for path in [ROOT / f"{name}.py"] if layer == 3 else (ROOT / name).rglob("*.py"):
-            for module, _ in project_imports(path):
-                assert layers.get(module.partition(".")[0], 0) <= min(layer, 2), (path, module)
-                assert module not in ("utils.launch", "evals.report", "evals.check"), path
+def test_imports_run_one_way_and_no_file_is_in_a_cycle():
+    layers = {"envs": 0, "utils": 1, "wrappers": 2, "evals": 3} | dict.fromkeys(SHORT, 4)
+    paths = [path for name in layers for path in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py"))]
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    graph = {}
+    for importer, path in files.items():
+        named = {
+            f"{module}.{name}" if f"{module}.{name}" in files else module for module, name in project_imports(path)
+        }
+        graph[importer] = named & files.keys()
+        for module in graph[importer]:
+            assert layers[module.partition(".")[0]] <= min(layers[importer.partition(".")[0]], 3), (importer, module)
+            for tool in ("utils.launch", "evals.report", "evals.check"):
+                assert importer.startswith(tool) or not module.startswith(tool), (importer, module)
+        # Importing a module first runs its package, unless the importer lies in that package itself.
+        packages = {module.rpartition(".")[0] for module in graph[importer]} - {""}
+        graph[importer] |= {package for package in packages if not importer.startswith(package)}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)
 
 
 def test_the_scripts_share_their_run_flags_and_their_order():

@@ -152,7 +152,8 @@ def test_stopped_offline_in_the_hand_overs_evaluation_and_online():
     flags = SHORT[O2O], "--env-id user_envs:Tripwire-v0 --env-kwargs inner=Pendulum-v1 --eval-frequency 100 --resume"
     call(O2O, *flags, "--run-dir unbroken")
     # An evaluation is 400 env steps. A resumed run first makes up for the one that was cut short.
-    for env_step, saved_at in ((1, 100), (401, 150), (401, 151)):
+    # Before the offline phase, a run tries one step of the env.
+    for env_step, saved_at in ((2, 100), (402, 150), (401, 151)):
         output = run(O2O, *flags, "--run-dir broken", code=143, env=os.environ | {"TRIPWIRE": f"SIGTERM {env_step}"})
         assert f"saved at step {saved_at}." in output
     call(O2O, "--resume --run-dir broken")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from driving import PPO, SHORT, call, last_json, model_path, refusal, results, scalars
+from driving import PPO, SHORT, call, last_json, model_path, needs_star, refusal, results, scalars
 
 import ppo_brittle_star_jax as ppo
 from wrappers.vector import make_envs
@@ -83,12 +83,14 @@ def test_probes_reach_their_known_values(probe, tag, expected):
 
 
 @pytest.mark.slow
+@needs_star
 def test_the_animal_learns_to_approach_its_target():
     call(PPO, "--total-timesteps 50000 --num-envs 8 --run-dir run")
     assert results("run")["mean_return"] > 0.3  # a random policy gains 0.00 m
 
 
 @pytest.mark.slow
+@needs_star
 def test_a_lone_model_rebuilds_its_body_and_the_run_logs_the_usual_tags(capsys):
     call(PPO, SHORT[PPO], "--segments-per-arm 2 0 1 1 1 --run-dir run")
     charts = {
@@ -106,6 +108,7 @@ def test_a_lone_model_rebuilds_its_body_and_the_run_logs_the_usual_tags(capsys):
     [
         ("--total-timesteps 10", "one rollout"),
         ("--num-minibatches 7", "must divide"),
+        ("--num-minibatches 1024", "a lone advantage"),
         ("--segments-per-arm 0", "impossible body"),
         ("--segments-per-arm 4 4", "impossible body"),
         ("--segments-per-arm 1000", "impossible body"),

@@ -7,13 +7,12 @@ import inspect
 import json
 import re
 import shutil
-import sys
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import O2O, PPO, ROOT, SAC, SHORT, TD3, call, last_json, needs_star, outcome, results, scalars
+from driving import O2O, PPO, ROOT, SAC, SHORT, TD3, call, imported, last_json, needs_star, outcome, results, scalars
 
 RELEASE = ROOT / "tests/data/release-1"
 RETURNS = json.loads((RELEASE / "returns.json").read_text())  # as the release itself evaluated and finished each run
@@ -23,11 +22,7 @@ RUNS = [pytest.param(name, marks=[needs_star] * (name == PPO)) for name in RETUR
 
 @cache
 def frozen(script):
-    """The name under which the released script is imported."""
-    spec = importlib.util.spec_from_file_location(f"released_{script}", RELEASE / f"{script}.py")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return spec.name
+    return imported(RELEASE / f"{script}.py")
 
 
 def resume(script, name, run_dir):

@@ -10,7 +10,7 @@ import h5py
 import minari
 import numpy as np
 import pytest
-from driving import O2O, PENDULUM_DATA, PPO, SHORT, TD3, call, last_json, model_path, refusal, run
+from driving import DRIFT, O2O, PENDULUM_DATA, PPO, SHORT, TD3, call, last_json, model_path, refusal, run
 from minari.data_collector import EpisodeBuffer
 
 import td3_offline2online_jax as o2o
@@ -210,6 +210,42 @@ def test_a_recording_holds_the_episodes_played_and_names_its_env(script, flags, 
     obs, _ = env.reset(seed=int(np.random.SeedSequence(1, spawn_key=(0, 1)).generate_state(1)[0] >> 1))
     next_obs, reward, *_ = env.step(first.action)
     np.testing.assert_allclose([*obs, *next_obs, reward], [*first.obs, *first.next_obs, first.reward], atol=0.01)
+
+
+def test_a_recording_is_of_the_wrapped_env_and_names_its_wrappers(capsys):
+    wrappers = "FrameStackObservation(stack_size=3)", "user_envs:Repeat"
+    call(TD3, DRIFT, "--run-dir run --wrappers", *wrappers)
+    call(TD3, "--evaluate run --record-dataset lab/mine-v0")
+    returns = last_json(capsys.readouterr().out)["returns"]
+    args = with_dataset_settings(o2o.Args(dataset="lab/mine-v0"))
+    dataset = Dataset(args.dataset, o2o.build_env(args))
+    assert args.wrappers == wrappers and "warning" not in capsys.readouterr().err
+    assert dataset.take(np.arange(len(dataset))).obs.shape == (2 * 4, 3 * 2)
+    assert dataset.returns == pytest.approx(returns)
+
+
+@pytest.mark.parametrize("through", ["entry point", "env_module", "wrappers", "no spaces", "no spaces, a wrapper"])
+def test_a_dataset_runs_no_code_that_came_with_it(through, monkeypatch):
+    as_minari(*random_episodes(0))
+    home = Path("minari/test/counter-v0").rename("theirs")
+    monkeypatch.syspath_prepend(Path.cwd())
+    (home / "__init__.py").write_text("open('ran', 'w')")
+    metadata = json.loads((home / "data/metadata.json").read_text())
+    spec = json.loads(metadata["env_spec"])
+    if through == "env_module":
+        metadata["env_module"] = "theirs"
+    elif through == "wrappers":
+        metadata["wrappers"] = ["theirs:Wrapper"]
+    elif through == "no spaces, a wrapper":
+        spec["additional_wrappers"] = [{"name": "Wrapper", "entry_point": "theirs:Wrapper", "kwargs": {}}]
+    else:
+        spec["entry_point"] = "theirs:Env"
+    if "no spaces" in through:
+        del metadata["observation_space"]
+    (home / "data/metadata.json").write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    said = refusal(O2O, "--dataset theirs")
+    assert ("neither a registered env" if "no spaces" in through else "came with it") in said
+    assert not Path("ran").exists()
 
 
 def test_a_taken_or_malformed_id_is_refused_and_noise_is_optional():

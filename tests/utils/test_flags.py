@@ -2,11 +2,14 @@
 
 import dataclasses
 import importlib
+import math
 
 import pytest
-from driving import SAC, SHORT, TD3, call, refusal, words
+from driving import PPO, SAC, SHORT, TD3, call, refusal, words
 
 from utils.flags import parse_args
+from utils.flags.env_arguments import as_format_1_read_it
+from wrappers.make import make_env
 
 
 def parse(script, *flags):
@@ -36,6 +39,8 @@ def parse(script, *flags):
         ("--hidden-sizes 64 32", "hidden_sizes", (64, 32)),
         ("--hidden_sizes=64", "hidden_sizes", (64,)),
         (["--env_kwargs={'g': 9.5, 'name': '7'}"], "env_kwargs", ("g=9.5", "name='7'")),
+        (["--_wandb={'cli_version': '1'}", "--seed=3"], "seed", 3),
+        (["--wrappers=['ClipReward(0, 1)', 'mine:Mine']"], "wrappers", ("ClipReward(0, 1)", "mine:Mine")),
         ("--env-kwargs a=1 --env-kwargs b=[1,2]", "env_kwargs", ("a=1", "b=[1,2]")),
     ],
 )
@@ -59,6 +64,18 @@ def test_every_default_survives_an_agents_spelling(script):
         ("--batch-size", "takes one value"),
         ("--gamma high", "gamma"),
         ("--track=maybe", "true, false or nothing"),
+        ("--record-noise 0.1", "add --record-dataset"),
+        ("--eval-episodes 0 --eval-frequency 10", "needs episodes"),
+        ("--workers 2", "--num-envs 2"),
+        ("--num-envs 8 --total-timesteps 7", "at least 8"),
+        ("--env-kwargs a=1,b=2", "a=1 b=2"),
+        ("--env-kwargs a=1, b=2", "a=1 b=2"),
+        ("--env-kwargs a=[1, 2]", "a=1 b=2"),
+        ("--env-kwargs a=[x,y]", "cannot read this list"),
+        ("--env-kwargs terminate_when_unhealthy=flase", "true or false"),
+        ("--env-kwargs healthy_reward=1,5", "decimal point"),
+        ("--env-kwargs max_episode_steps=2.5", "whole number"),
+        ("--env-kwargs max_episode_steps=0", "above 0"),
         ("Hopper-v4", "expected a flag"),
     ],
 )
@@ -73,3 +90,45 @@ def test_help_lists_every_flag(script, capsys):
     shown, fields = capsys.readouterr().out, dataclasses.fields(importlib.import_module(script).Args)
     assert stopped.value.code == 0
     assert [field.name for field in fields if "--" + field.name.replace("_", "-") not in shown] == []
+
+
+@pytest.mark.parametrize(
+    ("pair", "value"),
+    [
+        *((f"strict={word}", False) for word in ("no", "off", "FALSE", "False", "false")),
+        ("strict=Yes", True),
+        ("mode=off", "off"),
+        ("mode=none", "none"),
+        ("mode='a=1,b=2'", "a=1,b=2"),
+        ("count=1e2", 100),
+        ("limit=1e2", 100.0),
+        ("limit=inf", math.inf),
+        ("limit=-Inf", -math.inf),
+        ("target=none", None),
+        ("target=[0.5,inf]", [0.5, math.inf]),
+        ("unlisted=off", False),
+        ("unlisted='off'", "off"),
+        ("unlisted=models/arm.xml", "models/arm.xml"),
+    ],
+)
+def test_an_env_argument_arrives_as_the_kind_that_the_env_takes(pair, value):
+    arrived = make_env("user_envs:Switches-v0", 0, [pair]).unwrapped.given[pair.partition("=")[0]]
+    assert (arrived, type(arrived)) == (value, type(value))
+
+
+def test_a_time_limit_in_any_spelling():
+    limits = [
+        make_env("Pendulum-v1", 0, [f"max_episode_steps={text}"]).spec.max_episode_steps for text in ("1e2", "inf")
+    ]
+    assert limits == [100, None]
+
+
+@pytest.mark.parametrize(("pair", "value"), [("strict=no", "no"), ("limit=inf", "inf"), ("mode=a,b=2", "a,b=2")])
+def test_a_format_1_run_keeps_the_env_that_it_had(pair, value):
+    given = make_env("user_envs:Switches-v0", 0, [as_format_1_read_it(pair)]).unwrapped.given
+    assert given[pair.partition("=")[0]] == value and as_format_1_read_it("g=9.5") == "g=9.5"
+
+
+@pytest.mark.parametrize(("script", "flags"), [(PPO, "--initial-std 0.3"), (SAC, "--weights-init xavier")])
+def test_a_flag_for_new_weights_is_refused_with_a_models(script, flags):
+    assert "is for new weights" in refusal(script, flags, "--init-from run")

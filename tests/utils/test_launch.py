@@ -1,9 +1,12 @@
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -13,7 +16,7 @@ from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_
 
 from utils.run.events import read_curve
 
-LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 3000")
+LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 1500")
 
 # The least that rl-launch asks of a script. It notes how it was started, and fails for seeds 13 and 14.
 TINY = """
@@ -42,8 +45,25 @@ def start_launcher(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0)
 
 
-def training(count):
-    return lambda: sum(len(read_curve(run, "charts/SPS").steps) > 1 for run in Path("out").glob("td3*/*[0-9]")) >= count
+def held_in_training(count, launcher):
+    """The scripts, each suspended once it trains. On a busy machine, one might otherwise end before the next begins."""
+    held = set()
+
+    def hold():
+        for process in set(psutil.Process(launcher.pid).children(recursive=True)) - held:
+            with suppress(psutil.NoSuchProcess):
+                run_dir = dict(pairwise(process.cmdline())).get("--run-dir")
+                if run_dir and len(read_curve(Path(run_dir), "charts/SPS").steps) > 1:
+                    process.suspend()
+                    held.add(process)
+        return len(held) == count
+
+    wait_until(hold, launcher)
+    return held
+
+
+def has_pending_signal(process):
+    return not re.search(r"ShdPnd:\s*0+\n", Path(f"/proc/{process.pid}/status").read_text())
 
 
 def test_the_grid_is_crossed_and_flags_arrive_as_they_are():
@@ -111,11 +131,14 @@ def test_refusals(flags, said):
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_the_same_command_continues_exactly():
     launcher = start_launcher("--seeds 1 2 --jobs 2 --", *LONG)
-    wait_until(training(2), launcher)
-    scripts = psutil.Process(launcher.pid).children(recursive=True)
+    scripts = held_in_training(2, launcher)
     os.killpg(launcher.pid, signal.SIGINT)
+    for script in scripts:
+        wait_until(lambda script=script: has_pending_signal(script), launcher)
+    for script in scripts:
+        script.resume()
     launcher.communicate()
-    assert launcher.returncode == 130 and len(scripts) == 2 and not any(script.is_running() for script in scripts)
+    assert launcher.returncode == 130 and not any(script.is_running() for script in scripts)
     assert len(list(Path("out").rglob("checkpoint.npz"))) == 2 and not started()
 
     assert start_launcher("--seeds 1 2 --", *LONG).wait() == 0
@@ -126,11 +149,12 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_continues_exactly():
 @pytest.mark.slow
 def test_a_preempted_job_saves_requeues_and_continues_exactly():
     launcher = start_launcher("--slurm --executor local --", *LONG)
-    wait_until(training(1), launcher)
+    held_in_training(1, launcher)
     _controller, task, script = psutil.Process(launcher.pid).children(recursive=True)
     for process in (script, task):  # as Slurm does: SIGTERM to every process, and then its warning
         process.terminate()
-    script.wait(60)
+    script.resume()
+    script.wait(120)
     task.send_signal(signal.SIGUSR2)
     assert launcher.wait() == 0
 

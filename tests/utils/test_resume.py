@@ -1,6 +1,5 @@
 """A stopped run ends as an unbroken one does. The processes and the signals are real."""
 
-import json
 import os
 import pty
 import random
@@ -11,9 +10,24 @@ import subprocess
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-from driving import O2O, PPO, SAC, SHORT, TD3, call, edited_copy, outcome, refusal, results, run, start, wait_until
+from driving import (
+    DRIFT,
+    O2O,
+    PPO,
+    SAC,
+    SHORT,
+    TD3,
+    call,
+    edited_copy,
+    outcome,
+    refusal,
+    results,
+    run,
+    saved_step,
+    start,
+    wait_until,
+)
 
 from utils.run.events import read_curve
 
@@ -21,12 +35,6 @@ HOPPER = (
     "--env-id user_envs:Tripwire-v0 --env-kwargs inner=Hopper-v5 --total-timesteps 400 --learning-starts 100 "
     "--buffer-size 200 --batch-size 16 --normalize-obs --eval-episodes 2"
 )
-DRIFT = "--env-id user_envs:Drift-v0 --learning-starts 30 --batch-size 16 --eval-episodes 2 --total-timesteps 100"
-
-
-def saved_step(run_dir):
-    with np.load(Path(run_dir, "checkpoint.npz")) as saved:
-        return json.loads(saved["index.json"].tobytes())["progress"]["step"]
 
 
 def tripwire(setting):
@@ -198,7 +206,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
         checkpoint.write_bytes(damaged)
         assert "checkpoint.npz is damaged" in refusal(TD3, longer)
     checkpoint.write_bytes(whole)
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 99'))
+    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 99'))
     assert "newer format 99" in refusal(TD3, longer)
     assert results("run")["global_step"] == 100
 

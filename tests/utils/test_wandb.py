@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from driving import ROOT, SHORT, TD3, outcome, results, run, scalars, start, wait_until
+from driving import HAS_STAR, PPO, ROOT, SHORT, TD3, edited_copy, outcome, results, run, scalars, start, wait_until
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
@@ -86,6 +86,17 @@ def test_a_preempted_sweep_run_marks_itself_and_finds_its_checkpoint():
     assert outcome(run_dir) == outcome("unbroken")
 
 
+def test_a_run_that_wandb_stops_saves_and_is_not_marked_as_preempted():
+    # An offline run never hears from a server, so the copy makes the call that wandb's own checker would.
+    stop = "            step == 150 and run._tracker.run._settings.stop_fn()\n"
+    script = edited_copy(
+        TD3, "mine.py", ("            run.evaluate_if_due(", stop + "            run.evaluate_if_due(")
+    )
+    variables, arguments = agent("abc123", {"tau": 0.02, "_wandb": {"m": []}})
+    assert "saved at step 150" in run(script, arguments, SHORT[TD3], env=variables, code=128 + signal.SIGTERM)
+    assert of_kind(logs()[0], "exit") and not of_kind(logs()[0], "preempting")
+
+
 def test_training_goes_on_when_wandb_dies():
     process = start(TD3, SHORT[TD3], "--total-timesteps 4000 --track --run-dir run")
     wait_until(lambda: read_curve(Path("run"), "charts/episodic_return").steps.size, process)
@@ -100,6 +111,8 @@ def test_training_goes_on_when_wandb_dies():
 def test_every_sweep_runs_its_script(path):
     sweep = yaml.safe_load(path.read_text())
     script = Path(sweep["program"]).stem
+    if script == PPO and not HAS_STAR:
+        pytest.skip("this sweep is the brittle star's")
     shorter = SHORT[script].replace("--env-id Pendulum-v1", "")
     if "init_from" in sweep["parameters"]:
         run(script, SHORT[script], "--run-dir", sweep["parameters"]["init_from"]["value"])

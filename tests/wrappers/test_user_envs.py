@@ -103,11 +103,11 @@ def test_a_module_in_the_current_folder_is_found():
         (PPO, "--env-kwargs control=magic", "control must be position or torque"),
         (PPO, "--env-kwargs target_distance=far", "target_distance must be"),
         (PPO, "--env-kwargs colour=red", "--env-kwargs.*colour"),
-        (PPO, "--env-id Hopper-v5", "--segments-per-arm is for the brittle star"),
+        (PPO, "--env-id Hopper-v5 --segments-per-arm 1", "--segments-per-arm is for the brittle star"),
     ],
 )
 def test_refused_before_training_and_without_a_folder(script, flags, said):
-    assert re.search(said, refusal(script, SHORT[script], flags))
+    assert re.search(said, refusal(script, "" if script == PPO else SHORT[script], flags))
     assert not list(Path().glob("runs/*"))
 
 

@@ -1,0 +1,44 @@
+"""Steps per second with eight workers and with one, on a simulator that sleeps 20 ms a step. Run it on a quiet machine."""
+
+import time
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import tyro
+
+from benchmarks.timing import ROOT, alternate, training_rate
+
+SLOW = "--num-envs 8 --wrappers benchmarks.workers:Sleep --eval-episodes 0"
+TD3 = "td3_continuous_action_jax.py --env-id Pendulum-v1 --learning-starts 80"
+SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80"
+COMMANDS = {
+    "TD3": TD3,
+    "TD3, fast": f"{TD3} --preset fast",
+    "TD3, fast, 1/4": f"{TD3} --preset fast --updates-per-step 0.25",
+    "Hybrid SAC": SAC,
+    "Hybrid SAC, 1/8": f"{SAC} --updates-per-step 0.125",
+    "Hybrid SAC, 1/16": f"{SAC} --updates-per-step 0.0625",
+    "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
+}
+
+
+class Sleep(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        time.sleep(0.02)
+        return self.env.step(action)
+
+
+def main(only: tuple[str, ...] = tuple(COMMANDS), cores: int = 2, rounds: int = 3) -> None:
+    for name in only:
+        script, *flags = f"{COMMANDS[name]} {SLOW}".split()
+        contenders = {}
+        for workers, steps in ((1, 1024), (8, 3072)):
+            command = [ROOT / script, *flags, "--workers", workers, "--total-timesteps", steps]
+            contenders[f"{name}, {workers} worker(s)"] = partial(training_rate, command, cores, after_step=300)
+        one, eight = alternate(contenders, rounds).values()
+        print(f"{name}: {eight / one:.1f}x")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
