@@ -46,7 +46,7 @@ with importing_extra("torch"):
     )
 
 ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
-MODEL_SETTINGS = ("env_id", "hidden_sizes", "reward_scale")
+MODEL_SETTINGS = ("env_id", "hidden_sizes")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Steps per second with eight workers and with one, on a simulator that sleeps 20 ms a step. Run it on a quiet machine."""
+"""Steps per second with eight workers and with one, if the env sleeps 20 ms a step. Run it on a quiet machine."""
 
 import time
 from functools import partial

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -29,16 +30,18 @@ def limit_threads() -> None:
         os.environ.setdefault("NPROC", str(len(usable_cores())))
 
 
-def usable_memory() -> int:
-    """The most bytes that this process may hold: the machine's, or less under a container, Slurm or ulimit."""
-    limits = [psutil.virtual_memory().total]
-    limits += [
-        limit for name in ("memory.max", "memory.limit_in_bytes") for (limit,) in _cgroup_numbers("memory", name)
-    ]
-    limits.append(2**20 * (_slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * (_slurm("CPUS_ON_NODE") or 1)))
-    if hasattr(psutil, "RLIMIT_AS"):
-        limits += [psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
+def reservable_memory() -> int:
+    """The largest array that this process may allocate, in bytes: the machine's memory, or less under ulimit."""
+    kinds = (psutil.RLIMIT_AS, psutil.RLIMIT_DATA) if hasattr(psutil, "RLIMIT_AS") else ()
+    limits = [psutil.virtual_memory().total, *(psutil.Process().rlimit(kind)[0] for kind in kinds)]
     return min(limit for limit in limits if limit > 0)
+
+
+def usable_memory() -> int:
+    """The most bytes that it may also write to, which is what a container and Slurm count."""
+    groups = [*_cgroup_numbers("memory", "memory.max"), *_cgroup_numbers("memory", "memory.limit_in_bytes")]
+    slurm = 2**20 * (_slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * (_slurm("CPUS_ON_NODE") or 1))
+    return min(reservable_memory(), *(limit for (limit,) in groups), slurm or sys.maxsize)
 
 
 def used_memory() -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from envs.machine import usable_memory
+from envs.machine import reservable_memory
 from utils.errors import UserError
 
 
@@ -29,11 +29,11 @@ def join(*batches: Batch) -> Batch:
 
 
 def check_memory(rows: int, bytes_per_row: int, setting: str = "--buffer-size") -> None:
-    # The system hands out pages as they are written, so without this the run would die hours in.
-    needed, total = rows * bytes_per_row, usable_memory()
+    """Refuse an array that could never be filled. `utils.memory` judges the part that a run will fill."""
+    needed, total = rows * bytes_per_row, reservable_memory()
     if needed > total:
         raise UserError(
-            f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and this process may use {total / 1e9:,.1f} GB; "
+            f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and the limit here is {total / 1e9:,.1f} GB; "
             f"set {setting} well below {total // bytes_per_row}"
         )
 

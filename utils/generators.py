@@ -36,13 +36,19 @@ class OwnGenerators:
         self.python, self.numpy = random.getstate(), copy.deepcopy(get_bit_generator())
 
     def __enter__(self) -> None:
+        self.outer: Any = np.random.get_state()
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+        if self.outer[3]:  # NumPy draws normals in pairs, and a swap drops the one in hand
+            np.random.set_state(self.outer)
+
+    def _swap(self) -> None:
         python, numpy = random.getstate(), get_bit_generator()
         random.setstate(self.python)
         set_bit_generator(self.numpy)
         self.python, self.numpy = python, numpy
-
-    def __exit__(self, *_: object) -> None:
-        self.__enter__()  # swaps them back
 
 
 def state_of(generator: Any) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from flax import serialization
 from utils import folder
 from utils.archive import model_in, named_leaves
 from utils.errors import UserError, warn_once
+from utils.flags.env_arguments import with_format
+
+FEW_BYTES = 16
 
 
 def model_bytes(path: str | Path) -> bytes:
@@ -36,19 +39,32 @@ def model_bytes(path: str | Path) -> bytes:
     if config:
         is_final = path.name == config["model"]
         written = config.get("checksums", {}).get(path.name)
-        if not written and is_final and is_newest and checkpoint.exists():  # format 1 has no checksums
-            written = [folder.checksum(model_in(checkpoint))]
-        if written and folder.checksum(content) not in written:
+        if written:
+            is_damaged = folder.checksum(content) not in written
+        else:  # format 1 has no checksums
+            is_damaged = is_final and is_newest and _is_spoilt_copy(content, checkpoint)
+        if is_damaged:
             raise UserError(
-                f"{path} is damaged: it is not the file that its run saved. Restore it, or delete it so that the run's "
-                "folder gives the checkpoint's model. If you changed it on purpose, move it out of the folder"
+                f"{path} is damaged: it is not the file that its run saved. Restore it, or move it out of the folder, "
+                "which then gives the checkpoint's model. If you changed it on purpose, it loads from its new place"
             )
         if is_final and not is_newest:
             warn_once(f"{path} may be older than its run, whose newest model is in {folder.CHECKPOINT}")
     return content
 
 
+def _is_spoilt_copy(content: bytes, checkpoint: Path) -> bool:
+    """Whether it is the checkpoint's model but for a few bytes. A script may have saved its best weights there."""
+    try:
+        sound = model_in(checkpoint)
+    except UserError:  # then there is nothing to compare with
+        return False
+    return len(content) == len(sound) and 0 < np.not_equal(bytearray(content), bytearray(sound)).sum() <= FEW_BYTES
+
+
 def to_bytes(model: Any) -> bytes:
+    if isinstance(model, list) and isinstance(model[0], dict) and "env_id" in model[0]:
+        model = [with_format(model[0]), *model[1:]]
     return serialization.to_bytes(jax.tree.map(lambda leaf: leaf, model))  # mapping the tree sorts its keys
 
 

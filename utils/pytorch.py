@@ -16,6 +16,7 @@ from stable_baselines3.common import buffers
 from utils.archive import named_leaves
 from utils.buffer import Batch, check_memory
 from utils.errors import UserError
+from utils.flags.env_arguments import with_format
 from utils.models import check_fit, model_bytes
 from utils.run_flags import run_flags
 
@@ -96,7 +97,7 @@ def to_bytes(settings: dict[str, Any], modules: dict[str, torch.nn.Module]) -> b
         name: {key: value.cpu() for key, value in module.state_dict().items()} for name, module in modules.items()
     }
     file = io.BytesIO()
-    torch.save({"settings": settings, "weights": weights}, file)
+    torch.save({"settings": with_format(settings), "weights": weights}, file)
     return file.getvalue()
 
 

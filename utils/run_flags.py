@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,29 +49,40 @@ STEERING_FLAGS = frozenset(
 # These shape what a run learns, but not what its weights mean. Any other flag, such as a copy's own, may.
 TRAINING_FLAGS = frozenset(
     {"seed", "exp_name", "init_from", "preset", "num_envs", "batch_size", "buffer_size", "learning_starts", "gamma"}
-    | {"learning_rate", "anneal_lr", "tau", "policy_frequency", "updates_per_step", "reward_scale", "n_step"}
-    | {"policy_noise", "noise_clip", "exploration_noise", "target_network_frequency", "policy_lr", "q_lr", "alpha_lr"}
-    | {"alpha", "autotune", "ent_c", "ent_d", "weights_init", "bias_init", "torch_deterministic", "num_steps"}
-    | {"update_epochs", "num_minibatches", "max_grad_norm", "gae_lambda", "norm_adv", "clip_coef", "clip_vloss"}
-    | {"target_kl", "ent_coef", "vf_coef", "initial_std", "dataset", "reference_scores", "offline_steps", "actor_lr"}
-    | {"critic_lr", "value_lr", "vanilla", "expectile", "loss_temp", "max_clip", "double_q", "dropout_rate"}
-    | {"opt_decay_schedule", "critic_warmup", "symmetric", "preload", "noise_scale", "max_noise", "double_q_online"}
-    | {"update_freq", "lmbda", "tau_actor", "temp_online", "decay_speed", "min_temp_online", "entropy_backup"}
+    | {"tau", "learning_rate", "anneal_lr", "policy_frequency", "updates_per_step"}
 )
+# So do these, in a script that has most of their group. In another, `alpha` may be the slope of an activation.
+TRAINING_GROUPS = [
+    {"policy_noise", "noise_clip", "exploration_noise", "n_step"},
+    {"target_network_frequency", "policy_lr", "q_lr", "alpha_lr", "alpha", "autotune", "ent_c", "ent_d"}
+    | {"weights_init", "bias_init", "torch_deterministic"},
+    {"num_steps", "update_epochs", "num_minibatches", "max_grad_norm", "gae_lambda", "norm_adv", "clip_coef"}
+    | {"clip_vloss", "target_kl", "ent_coef", "vf_coef", "initial_std"},
+    {"dataset", "reference_scores", "offline_steps", "reward_scale", "actor_lr", "critic_lr", "value_lr", "vanilla"}
+    | {"expectile", "loss_temp", "max_clip", "double_q", "dropout_rate", "opt_decay_schedule", "critic_warmup"}
+    | {"symmetric", "preload", "noise_scale", "max_noise", "double_q_online", "update_freq", "lmbda", "tau_actor"}
+    | {"temp_online", "decay_speed", "min_temp_online", "entropy_backup"},
+]
 
 
 def run_flags(args: Any) -> Any:
     """`args`, as helpers read it."""
-    return SimpleNamespace(**DEFAULTS | vars(args))
+    flags = DEFAULTS | vars(args)
+    if not isinstance(flags["wrappers"], tuple | list):  # an older copy's own flag of that name
+        flags["wrappers"] = ()
+    return SimpleNamespace(**flags)
 
 
-def shapes_model(name: str) -> bool:
-    return name not in STEERING_FLAGS and name not in TRAINING_FLAGS
+def model_flags(names: Collection[str]) -> list[str]:
+    """Those of a script's flags on which the meaning of its weights may depend."""
+    groups = [group for group in TRAINING_GROUPS if 2 * len(group.intersection(names)) > len(group)]
+    return [name for name in names if name not in STEERING_FLAGS.union(TRAINING_FLAGS, *groups)]
 
 
 def settings_of(args: Any, names: Sequence[str] = ()) -> dict[str, Any]:
     """The flags that a model file keeps: `names`, and every flag that is not known to leave its meaning alone."""
-    kept = {name: value for name, value in dataclasses.asdict(args).items() if name in names or shapes_model(name)}
+    flags = dataclasses.asdict(args)
+    kept = {name: flags[name] for name in (*names, *model_flags(flags)) if name in flags}
     if not kept.get("wrappers"):  # so that TD3's file can have CleanRL's layout
         kept.pop("wrappers", None)
     return {name: frozen(value) for name, value in json.loads(json.dumps(kept, default=str)).items()}

@@ -176,15 +176,12 @@ def star_wrappers(env: gym.Env) -> gym.Env:
     return OwnAction(OwnObservation(env)) if isinstance(star, BrittleStarEnv) and has_own_spaces else UnitAction(env)
 
 
-def make_star_or_other(
-    args: Any, render_mode: str | None = None, wrappers: Sequence[str | Wrap] | None = None
-) -> Episodes:
-    """`make_env` for a script with `--segments-per-arm`. `wrappers` replaces `args.wrappers`."""
+def make_star_or_other(args: Any, render_mode: str | None = None, wrappers: Sequence[str | Wrap] = ()) -> Episodes:
+    """`make_env` for a script with `--segments-per-arm`."""
     flags = run_flags(args)
     env_kwargs, segments = flags.env_kwargs, getattr(args, "segments_per_arm", (4,))
     if segments != (4,):  # the env's own default
         if "BrittleStar" not in flags.env_id:
             raise UserError(f"--segments-per-arm is for the brittle star, not for {flags.env_id}; leave it out")
         env_kwargs = *env_kwargs, f"segments_per_arm={list(segments)}"
-    wrappers = flags.wrappers if wrappers is None else wrappers
     return make_env(flags.env_id, flags.seed, env_kwargs, render_mode, star_wrappers, wrappers=wrappers)

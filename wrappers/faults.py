@@ -12,6 +12,7 @@ from utils.errors import EnvFault, UserError
 from utils.generators import GlobalGenerators, generators_preserved
 from wrappers.layers import layers
 
+TRIAL_STEPS = 200  # some statistics wait for their first samples
 OLD_RESET = (
     "the env's reset is not of Gymnasium's form; write `def reset(self, *, seed=None, options=None)`, "
     "and end it with `return obs, info`"
@@ -50,7 +51,7 @@ def refuse_statistics(env: gym.Env, added: list[Any]) -> None:
 
 
 class Canned(gym.Env):
-    """Stands in for the env under a wrapper, and shows whatever `obs` is."""
+    """Stands in for the env under a wrapper, and starts with a given observation."""
 
     def __init__(self, like: gym.Env, obs: Any) -> None:
         self.observation_space, self.action_space, self.obs = like.observation_space, like.action_space, obs
@@ -59,27 +60,28 @@ class Canned(gym.Env):
         super().reset(seed=seed)
         return copy.deepcopy(self.obs), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return copy.deepcopy(self.obs), 0.0, False, False, {}
-
 
 def _adapts(wrapper: gym.Wrapper) -> bool:
-    """Whether what it shows at a reset depends on the observations of an earlier episode. Only copies are tried."""
+    """Whether what it shows at a reset depends on the observations of an earlier episode.
+
+    Only copies are tried, and none is stepped, since a wrapper's `step` may command a machine.
+    """
 
     def shown_after(earlier: Any) -> np.ndarray:
         GlobalGenerators.seed(0)
         canned = Canned(wrapper.env, earlier)
-        trial = copy.deepcopy(wrapper, {id(wrapper.env): canned, id(wrapper.unwrapped): canned})
+        trial: Any = copy.deepcopy(wrapper, {id(wrapper.env): canned, id(wrapper.unwrapped): canned})
         trial.reset(seed=0)
-        trial.step(action)
+        for _ in range(TRIAL_STEPS if isinstance(trial, gym.ObservationWrapper) else 0):
+            trial.observation(copy.deepcopy(earlier))
         canned.obs = first
         return np.asarray(gym.spaces.flatten(trial.observation_space, trial.reset(seed=0)[0]))
 
     try:
         with generators_preserved():
-            observations, actions = copy.deepcopy((wrapper.env.observation_space, wrapper.action_space))
-            observations.seed(0), actions.seed(0)
-            action, (first, *others) = actions.sample(), (observations.sample() for _ in range(3))
+            observations = copy.deepcopy(wrapper.env.observation_space)
+            observations.seed(0)
+            first, *others = (observations.sample() for _ in range(3))
             usual, again, *varied = map(shown_after, (first, first, *others))
     except Exception:  # it needs the real env, so this cannot tell
         return False

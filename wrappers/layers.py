@@ -1,8 +1,11 @@
 """The one walk over an env's layers, and what a layer remembers."""
 
+import inspect
 import zlib
 from collections import Counter, deque
 from collections.abc import Mapping
+from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -76,12 +79,16 @@ def fingerprints(env: gym.Env) -> dict[str, int]:
 
 
 def _contents(value: Any, depth: int) -> bytes:
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.tobytes()
-    if isinstance(value, int | float | str | bytes | np.generic):
+    if hasattr(type(value), "__array__"):
+        with suppress(TypeError, RuntimeError):  # a tensor on a GPU, or with a gradient
+            if not (array := np.asarray(value)).dtype.hasobject:
+                return array.tobytes()
+    if isinstance(value, int | float | str | bytes):
         return repr(value).encode()
-    if not depth or callable(value) or isinstance(value, gym.Env | gym.Space):
+    if not depth or isinstance(value, gym.Env | gym.Space | type | ModuleType):
         return b""
+    if isinstance(value, FunctionType):
+        value = inspect.getclosurevars(value).nonlocals
     if isinstance(value, np.random.Generator | np.random.RandomState):
         value = state_of(value)
     if isinstance(value, set | frozenset):

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, load_e
 
 import envs  # noqa: F401 (registers the project's envs)
 from envs.extras import MissingExtra
-from utils.errors import UserError, install_hint
+from utils.errors import UserError, install_hint, warn_once
 from utils.flags.env_arguments import parse_pairs, parse_wrapper
 from utils.generators import GlobalGenerators
 from utils.imports import import_module
@@ -23,6 +23,7 @@ from wrappers.unwrap import Policy as Policy
 from wrappers.unwrap import unwrap_policy as unwrap_policy
 
 Wrap = Callable[[gym.Env], gym.Env]
+HONEST_ABOUT_BOUNDS = (gym.wrappers.RescaleAction, gym.wrappers.StickyAction)  # their space is what they take
 
 
 def make_env(
@@ -93,11 +94,18 @@ def find_wrapper(text: str) -> Wrap:
 
 
 def _scaled(env: gym.Env, given: gym.Env) -> gym.Env:
-    """A `wrap` that leaves the env's Box of actions unscaled gets the usual scaling on top."""
-    is_scaled = any(hasattr(layer, "scales_actions") for layer in layers(env, above=given))
-    inner, outer = given.action_space, env.action_space
-    are_boxes = isinstance(inner, gym.spaces.Box) and isinstance(outer, gym.spaces.Box) and is_bounded(inner)
-    return UnitAction(env) if are_boxes and not is_scaled else env
+    """A `wrap` that leaves the env's Box of actions alone gets the usual scaling on top."""
+    added, box = layers(env, above=given), env.action_space
+    if any(hasattr(layer, "scales_actions") for layer in added) or not isinstance(given.action_space, gym.spaces.Box):
+        return env
+    if not isinstance(box, gym.spaces.Box) or not is_bounded(box) or ((box.low == -1) & (box.high == 1)).all():
+        return env
+    advice = "to keep the usual scaling, give a wrapper as wrappers=[...]"
+    if any(isinstance(layer, gym.ActionWrapper) and type(layer) not in HONEST_ABOUT_BOUNDS for layer in added):
+        warn_once(f"make_env's `wrap` maps actions itself, so it gets them in [-1, 1] and not in {box}; {advice}")
+        return env
+    warn_once(f"make_env's `wrap` does not scale actions, so they are scaled to {box} before it gets them; {advice}")
+    return UnitAction(env)
 
 
 def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make, **further: Any) -> Any:

@@ -17,7 +17,7 @@ from driving import DRIFT, ROOT, SHORT, TD3, call, edited_copy, imported, outcom
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
-from utils.buffer import ReplayBuffer
+from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.run import checkpoint
 from utils.run.signals import NAMES
@@ -100,17 +100,17 @@ def test_containers_come_back_in_place_at_their_saved_length():
     def tree(*containers):
         return {"objects": dict(zip("abc", map(checkpoint.as_leaf, containers), strict=True))}
 
-    saved = [1.5, (2, "x")], {"sum": np.ones(2), 3: [4]}, deque([7, 8], maxlen=2)
+    saved = [1.5, (2, "x"), Batch(*range(5))], {"sum": np.ones(2), 3: [4]}, deque([7, 8], maxlen=2)
     checkpoint.save(Path("saved.npz"), tree(*saved), {}, b"")
     total = np.zeros(2)
     restored = [], {"sum": total, "stale": 0}, deque(maxlen=2)
     checkpoint.load(Path("saved.npz"), tree(*restored))
-    assert repr(restored) == repr(saved) and restored[1]["sum"] is total
+    assert type(restored[0][2]) is Batch and repr(restored) == repr(saved) and restored[1]["sum"] is total
 
     # Format 1 spread a container over its leaves.
-    spread = {"a": list(range(12)), "b": {3: np.ones(2), "log": [0.5]}, "c": []}
+    spread = {"a": list(range(12)), "b": {3: np.ones(2), "log": [0.5]}, "c": [Batch(*range(5))]}
     checkpoint.save(Path("old.npz"), {"objects": {**spread, "b": {"3": np.ones(2), "log": [0.5]}}}, {}, b"")
-    restored = [], {3: total, "log": []}, []
+    restored = [], {3: total, "log": []}, [Batch(*[0] * 5)]
     checkpoint.load(Path("old.npz"), tree(*restored))
     assert repr(restored) == repr(tuple(spread.values()))
 

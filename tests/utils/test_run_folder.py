@@ -1,5 +1,6 @@
 """A run destroys nothing, and a stored model means what it meant."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -23,9 +24,11 @@ from driving import (
     refusal,
     results,
 )  # fmt: skip
+from flax import serialization
 
 import td3_continuous_action_jax as td3
 from utils.flags import parse_args
+from utils.models import to_bytes
 from utils.run_flags import settings_of
 
 RELEASED = ROOT / "tests/data/release-1/runs"
@@ -50,10 +53,11 @@ def as_format_1(run_dir):
         ([], False, "results.json"),
         (["results.json"], True, f"{TD3}.cleanrl_model"),
         (["results.json", f"{TD3}.cleanrl_model"], False, "the logs"),
+        (["results.json", f"{TD3}.cleanrl_model"], True, "the logs"),
     ],
 )
 def test_a_run_that_lost_its_checkpoint_is_not_started_again(deleted, old, named):
-    call(TD3, DRIFT, "--run-dir run")
+    call(TD3, DRIFT, "--checkpoint-frequency 30 --run-dir run")
     if old:
         as_format_1("run")
     for name in ("checkpoint.npz", *deleted):
@@ -124,11 +128,32 @@ def test_a_flag_that_a_copy_adds_comes_back_with_the_model(capsys):
 
 
 def test_each_shipped_flag_is_known_to_shape_the_model_or_not():
-    extra = {SAC: {"env_kwargs", "log_std_min", "log_std_max"}, PPO: {"normalize_reward"}}
+    extra = {SAC: {"env_kwargs", "log_std_min", "log_std_max", "reward_scale"}, PPO: {"normalize_reward"}}
     for script in SHORT:
         module = __import__(script)
         kept = settings_of(module.Args(), module.MODEL_SETTINGS)
         assert kept.keys() == set(module.MODEL_SETTINGS) | extra.get(script, set())
+
+
+def test_an_added_flag_may_have_the_name_of_another_scripts():
+    mine = dataclasses.make_dataclass("Args", [("alpha", float, 0.1)], bases=(td3.Args,), frozen=True)
+    assert settings_of(mine())["alpha"] == 0.1
+
+
+@pytest.mark.parametrize(("write", "pair"), [(to_bytes, "strict=no"), (serialization.to_bytes, "strict='no'")])
+def test_a_lone_model_of_either_format_keeps_its_env_and_steers_nothing(write, pair):
+    settings = settings_of(td3.Args(env_kwargs=("strict=no",))) | {"upload_model": True}
+    Path("model").write_bytes(write([settings, {}]))
+    args = parse_args(td3.Args, td3.model_settings, ["--evaluate", "model"])
+    assert (args.env_kwargs, args.upload_model) == ((pair,), False)
+
+
+def test_a_format_1_model_that_is_not_its_checkpoints_is_no_damage(capsys):
+    for name, seed in (("run", 1), ("best", 2)):
+        call(TD3, DRIFT, "--run-dir", name, "--seed", seed)
+    as_format_1("run")
+    shutil.copy(model_path("best"), model_path("run"))
+    assert evaluated(capsys, TD3, "run --seed 2")[0] == results("best")["eval_returns"]
 
 
 def test_hybrid_sacs_model_has_its_env_arguments_and_its_range_of_spreads():

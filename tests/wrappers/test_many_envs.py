@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 import td3_continuous_action_jax as td3
 from utils.buffer import ReplayBuffer
 from wrappers.episodes import Steps
+from wrappers.vector import make_envs
 
 MANY = DRIFT, "--num-envs 3 --env-kwargs randomness=global --wrappers user_envs:Obeys --total-timesteps 600"
 
@@ -48,6 +49,12 @@ def test_n_step_sums_follow_each_envs_own_episode_though_all_observations_are_al
             if falls[t, env] or cuts[t, env]:
                 break
         assert target == pytest.approx(total + 0.5 ** (k + 1) * 10 * (not falls[t, env]), abs=1e-5)
+
+
+def test_the_envs_leave_the_scripts_own_global_draws_alone():
+    envs = make_envs(td3.Args("user_envs:Drift-v0", ("randomness=global",), num_envs=3), td3.build_env)
+    drawn = [(np.random.randn(), envs.step(np.zeros((3, 1))), envs.state_dict())[0] for _ in range(4)]
+    assert drawn == np.random.RandomState(1).randn(4).tolist()
 
 
 def in_workers(*flags):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import user_envs
 from driving import DRIFT, O2O, SAC, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, scalars
+from gymnasium.wrappers import TransformAction
 
 import td3_continuous_action_jax as td3
 from utils.run import checkpoint
@@ -55,15 +56,19 @@ def test_the_other_scripts_take_wrappers_and_many_envs(script, env):
     assert updates == {SAC: 300 - 100, O2O: 150 + 300}[script]
 
 
-def test_wrappers_see_the_envs_own_spaces_and_a_wrap_keeps_the_scaling():
-    seen = []
-
-    def spy(env):
-        return gym.wrappers.TransformAction(env, lambda action: seen.append(action) or action, None)
-
-    for options in ({"wrappers": [spy]}, {"wrap": spy}):
-        make_env("user_envs:Tank-v0", 0, **options).step([0.5])
-    assert np.ravel(seen).tolist() == [1500, 1500]
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({"wrappers": [lambda env: TransformAction(env, lambda watts: watts.clip(1200), None)]}, False),
+        ({"wrap": user_envs.Bonus}, True),
+        ({"wrap": lambda env: TransformAction(env, lambda unit: 1000 + 1000 * unit, None)}, True),
+    ],
+)
+def test_actions_are_scaled_once_under_any_wrapper(options, warns, capsys):
+    env = make_env("user_envs:Tank-v0", 0, **options)
+    before = env.current_obs[0]
+    assert env.step([0.5])[0][0] - before == pytest.approx(1500 / 200 - 5, abs=1e-3)
+    assert ("`wrap`" in capsys.readouterr().err) == warns
 
 
 def test_a_stack_of_an_array_that_the_env_reuses_has_distinct_frames():
@@ -116,6 +121,12 @@ def test_noise_and_memory_within_an_episode_are_not_taken_for_statistics():
     assert results("run")["global_step"] == 5
 
 
+def smoothed(env):
+    """Its memory lies in a closure."""
+    last = np.zeros(1)
+    return TransformAction(env, lambda action: np.divide(last + action, 2, out=last), None)
+
+
 def walk(env, steps):
     rows = []
     for _ in range(steps):
@@ -134,8 +145,13 @@ def restarted(env, build):
 @pytest.mark.parametrize("env_id", ["Drift-v0", "SavesItself-v0"])
 @pytest.mark.parametrize(
     "wrappers",
-    [[STACK], ["user_envs:Repeat"], ["user_envs:SavedCurriculum", STACK], ["StickyAction(0.5)", "TimeLimit(3)"]],
-    ids=str,
+    [
+        [STACK],
+        [smoothed],
+        ["user_envs:Repeat"],
+        ["user_envs:SavedCurriculum", STACK],
+        ["StickyAction(0.5)", "TimeLimit(3)"],
+    ],
 )
 def test_a_restart_at_any_step_and_then_another_is_exact(env_id, wrappers, capsys):
     def build():

@@ -19,7 +19,7 @@ import tyro
 from envs.machine import limit_threads
 from utils import folder
 from utils.errors import UserError, warn
-from utils.flags.env_arguments import as_format_1_read_it, parse_pairs, parse_wrapper
+from utils.flags.env_arguments import as_format_1_read_it, parse_pairs
 from utils.flags.saved import (
     ModelSettings,
     check_same_run,
@@ -158,6 +158,7 @@ def _resumed(
         typed = typed | {"env_kwargs": ["--env-kwargs", *pairs]}
     args = _parse(args_type, typed, defaults_of(args_type) | saved | implied)
     check_same_run(args, config)
+    _refuse_idle_flags(run_flags(args), typed)
     if folder.is_finished(run_dir, args.total_timesteps):
         print(f"{run_dir} is finished; a larger --total-timesteps extends it")
         raise SystemExit(0)
@@ -230,7 +231,5 @@ def _parse(args_type: Any, typed: dict[str, list[str]], saved: dict[str, Any]) -
     if "env_kwargs" in saved and hasattr(args, "env_kwargs"):  # typed pairs override saved ones key by key
         args = dataclasses.replace(args, env_kwargs=tuple({pair.partition("=")[0]: pair for pair in pairs}.values()))
     parse_pairs(run_flags(args).env_kwargs)
-    for spec in run_flags(args).wrappers:
-        parse_wrapper(spec)
     check_ranges(args)
     return args

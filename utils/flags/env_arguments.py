@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from utils.errors import UserError
 from utils.flags.spelling import BOOLEANS, literal
+from utils.folder import FORMAT_VERSION
 
 WORDS = BOOLEANS | {"inf": math.inf, "infinity": math.inf, "nan": math.nan, "null": None}
 UNREADABLE = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
@@ -42,9 +43,15 @@ def as_format_1_read_it(pair: str) -> str:
     """Format 1 took words such as `no` and `inf` as text. This spells a pair so that it keeps that meaning."""
     key, _, text = pair.partition("=")
     with suppress(UserError):
-        if repr(parse_pairs([pair])[key]) == repr(literal(text)):
+        if repr(parse_pairs([pair], {key: None})[key]) == repr(literal(text)):
             return pair
     return f"{key}={literal(text)!r}"
+
+
+def with_format(settings: dict[str, Any]) -> dict[str, Any]:
+    """A model's settings, marked if format 1 would have read them otherwise. Any other model keeps its bytes."""
+    differs = any(as_format_1_read_it(pair) != pair for pair in settings.get("env_kwargs", ()))
+    return settings | ({"format_version": FORMAT_VERSION} if differs else {})
 
 
 def parse_wrapper(spec: str) -> WrapperSpec:

@@ -13,7 +13,7 @@ from utils.flags.env_arguments import as_format_1_read_it, parse_pairs, parse_wr
 from utils.flags.spelling import spell
 from utils.imports import vet_import
 from utils.ranges import flag
-from utils.run_flags import STEERING_FLAGS, frozen, run_flags, shapes_model
+from utils.run_flags import STEERING_FLAGS, frozen, model_flags, run_flags
 
 ModelSettings = Callable[[str | Path], dict[str, Any]]
 """Reads, from the model at a path, the flags that it was built with."""
@@ -35,8 +35,12 @@ def flags_in(config: dict[str, Any] | None) -> dict[str, Any]:
 
 def flags_of_model(path: str | Path, model_settings: ModelSettings) -> dict[str, Any]:
     """All that is known to give the weights at `path` their meaning: from the model, and from its run's config."""
-    of_run = {name: value for name, value in flags_in(folder.config_beside(path)).items() if shapes_model(name)}
-    return of_run | model_settings(path) | {name: of_run[name] for name in ENV_FLAGS if name in of_run}
+    flags, of_model = flags_in(folder.config_beside(path)), dict(model_settings(path))
+    of_run = {name: flags[name] for name in model_flags(flags)}
+    of_model = flags_in({"format_version": of_model.pop("format_version", 1), "args": of_model})
+    # A file from someone else must not start an upload, say.
+    of_model = {name: value for name, value in of_model.items() if name not in STEERING_FLAGS | {"init_from"}}
+    return of_run | of_model | {name: of_run[name] for name in ENV_FLAGS if name in of_run}
 
 
 def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, typed: Collection[str]) -> None:
@@ -49,9 +53,9 @@ def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, t
     changed = [name for name in settings if name in typed and name in now and frozen(now[name]) != settings[name]]
     if changed := [name for name in changed if name not in ("env_id", "env_kwargs")]:
         warn(f"you overrule {spelt(changed, settings)}, which the model was trained with")
-    if foreign := [name for name in settings if name not in now and shapes_model(name) and settings[name] != ()]:
+    if foreign := [name for name in settings if name not in now and settings[name] != ()]:
         warn(f"{path} was trained with {spelt(foreign, settings)}, which this script lacks")
-    unknown = [name for name in now if shapes_model(name) and name not in (*settings, *typed, "wrappers", "env_id")]
+    unknown = [name for name in model_flags(now) if name not in (*settings, *typed, "wrappers", "env_id")]
     if unknown := [name for name in unknown if name != "env_kwargs" or "env_id" in settings]:
         warn(f"{path} does not record {', '.join(map(flag, unknown))}; type any that was not at its default")
 
@@ -66,7 +70,7 @@ def vet_modules(path: str | Path, saved: dict[str, Any], args: Any, typed: Colle
 
 
 def vet_wrappers(specs: Collection[str], source: Path) -> None:
-    for module in dict.fromkeys(filter(None, (parse_wrapper(spec).module for spec in specs))):
+    for module in dict.fromkeys(filter(None, (spec.partition("(")[0].rpartition(":")[0].strip() for spec in specs))):
         vet_import(module, source, shlex.join(["--wrappers", *specs]))
 
 

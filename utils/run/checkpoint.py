@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, repeat
@@ -34,7 +34,7 @@ class Container:
 def as_leaf(value: Any) -> Any:
     """One of a run's objects, as it stands in the tree."""
     if isinstance(value, list | deque | dict):
-        with suppress(UserError):  # it holds modules or named tuples, so it is a tree with a fixed shape
+        with suppress(UserError):  # it holds modules, so it is a tree with a fixed shape
             _encode(value, "", {})
             return Container(value)
     return value
@@ -54,14 +54,14 @@ def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     """`tree` with the saved values, and the saved progress. Objects and generators are restored in place."""
     with open_archive(path) as (archive, header):
         leaves, saved = named_leaves(tree), header["leaves"]
-        _upgrade(saved, leaves)
+        _upgrade(saved, leaves, archive)
         for name in sorted(leaves.keys() ^ saved.keys()):
             raise UserError(
                 f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}"
             )
         restored = []
         for name, leaf in leaves.items():
-            value = _decode(saved[name], archive)
+            value = saved[name].items if isinstance(saved[name], Container) else _decode(saved[name], archive)
             try:
                 restored.append(_restore(leaf, value))
             except (ValueError, KeyError, RuntimeError, TypeError) as error:
@@ -92,29 +92,32 @@ def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _upgrade(saved: dict[str, Any], leaves: dict[str, Any]) -> None:
+def _upgrade(saved: dict[str, Any], leaves: dict[str, Any], read: Any) -> None:
     """Bring the names of format 1 up to date. It called a lone env `env`, and spread a container over its leaves."""
     if "objects/env" in saved and "objects/env" not in leaves:
         saved.setdefault("objects/envs", saved.pop("objects/env"))
     for name, leaf in leaves.items():
         if isinstance(leaf, Container) and name not in saved:
             inner = [path for path in saved if path.startswith(f"{name}/")]
-            saved[name] = _nest({path.removeprefix(f"{name}/"): saved.pop(path) for path in inner}, leaf.items)
+            flat = {path.removeprefix(f"{name}/"): _decode(saved.pop(path), read) for path in inner}
+            saved[name] = Container(_nest(flat, leaf.items))
 
 
 def _nest(flat: dict[str, Any], like: Any) -> Any:
-    """Encoded leaves, by their paths, as one encoded container."""
+    """Leaves, by their paths, as one container. Where it has not grown, it has the very structure of `like`."""
     if "" in flat:
         return flat[""]
+    if flat.keys() == (paths := named_leaves(like)).keys():
+        return jax.tree.unflatten(jax.tree.structure(like), [flat[path] for path in paths])
     groups: dict[str, dict[str, Any]] = {}
-    for path, node in flat.items():
+    for path, value in flat.items():
         key, _, rest = path.partition("/")
-        groups.setdefault(key, {})[rest] = node
+        groups.setdefault(key, {})[rest] = value
     if not isinstance(like, dict) and all(key.isdecimal() for key in groups):
-        return ["list", [_nest(group, None) for group in groups.values()], None]
+        return [_nest(group, None) for group in groups.values()]
     known = like if isinstance(like, dict) else {}
     keys = {key: key for key in groups} | {str(key): key for key in known}
-    return ["dict", [[keys[key], _nest(group, known.get(keys[key]))] for key, group in groups.items()]]
+    return {keys[key]: _nest(group, known.get(keys[key])) for key, group in groups.items()}
 
 
 def _refill(current: Any, saved: Any) -> Any:
@@ -129,6 +132,8 @@ def _refill(current: Any, saved: Any) -> Any:
         current.clear()
         current.extend(values)
         return current
+    if isinstance(current, tuple) and type(saved) is type(current) and len(saved) == len(current):
+        return getattr(current, "_make", tuple)(map(_refill, current, saved))
     alike = type(current) is type(saved) is np.ndarray and (saved.shape, saved.dtype) == (current.shape, current.dtype)
     return _restore(current, saved) if alike or isinstance(current, np.random.Generator) else saved
 
@@ -167,6 +172,8 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return value
     elif isinstance(value, Mapping):
         return ["dict", [[_encode(k, name, arrays), _encode(v, f"{name}/{k}", arrays)] for k, v in value.items()]]
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return ["named", _encode(value._asdict(), name, arrays), type(value).__name__]
     elif type(value) in (list, tuple, deque):
         items = [_encode(item, f"{name}/{position}", arrays) for position, item in enumerate(value)]
         return [type(value).__name__, items, getattr(value, "maxlen", None)]
@@ -198,6 +205,11 @@ def _decode(node: Any, read: Any) -> Any:
             return read(name)
         case ["dict", items]:
             return {_decode(key, read): _decode(item, read) for key, item in items}
+        case ["named", encoded, name]:
+            fields = _decode(encoded, read)
+            # Among the classes that are already defined, since a name from a file imports nothing.
+            known = {(kind.__name__, getattr(kind, "_fields", None)): kind for kind in tuple.__subclasses__()}
+            return (known.get((name, tuple(fields))) or namedtuple(name, fields))(**fields)
         case [kind, items, maxlen]:
             values = [_decode(item, read) for item in items]
             return deque(values, maxlen) if kind == "deque" else tuple(values) if kind == "tuple" else values

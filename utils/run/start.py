@@ -28,6 +28,7 @@ from utils.folder import (
     write_bytes,
     writing,
 )
+from utils.run.events import read_curve
 
 LIBRARIES = {
     "onefile-rl",
@@ -76,9 +77,10 @@ def check_free(path: Path, resume: bool, script: Path, model_name: str) -> None:
     if (path / CHECKPOINT).exists():
         return
     if config:
-        # Format 1 did not note its first checkpoint, so there a model has to show it.
         in_the_way = [str(path / name) for name in (model_name, RESULTS) if (path / name).exists()]
-        if config.get("checkpointed", bool(in_the_way)) or (path / RESULTS).exists():
+        # Format 1 did not note its first checkpoint, so there a model or the logs have to show it.
+        had_one = config["checkpointed"] if "checkpointed" in config else in_the_way or _logged_past_one(path, config)
+        if had_one or (path / RESULTS).exists():
             at_stake = ", ".join(in_the_way) or "the logs"
             raise UserError(
                 f"{path / CHECKPOINT} is missing, and starting again would overwrite {at_stake}; "
@@ -93,6 +95,11 @@ def check_free(path: Path, resume: bool, script: Path, model_name: str) -> None:
         taken.append(copy)
     for file in filter(os.path.lexists, taken):
         raise UserError(f"{file} is in the way of a new run; move it, or choose another --run-dir")
+
+
+def _logged_past_one(path: Path, config: dict[str, Any]) -> bool:
+    frequency = config["args"].get("checkpoint_frequency", 0)
+    return frequency > 0 and (read_curve(path, "charts/SPS").steps >= frequency).sum() > 1
 
 
 def _new_folder(flags: Any) -> Path:
