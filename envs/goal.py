@@ -111,8 +111,6 @@ class GoalEnv(gym.Env):
         return self._observe(), outcome or 0.0, outcome is not None, False, {"ticks": ticks, "p_goal": float(scored)}
 
     def render(self) -> Any:
-        from envs.drawing import draw_goal
-
         return draw_goal(self) if self.render_mode else None
 
     def _tick(self, target: complex) -> float | None:
@@ -182,3 +180,28 @@ class GoalEnv(gym.Env):
             for body in (self.player, self.keeper, self.ball)
         ]
         return np.array(rows).ravel()[:-1]  # the ball has no heading
+
+
+def draw_goal(env: GoalEnv) -> np.ndarray:
+    from envs.drawing import BLUE, INK, RED, WHITE, captioned, dots, pygame  # of the extra `video`
+
+    scale = 16  # pixels per metre
+    surface = pygame.Surface((448, 560))
+    surface.fill("#5fa85f")
+
+    def pixel(point: complex) -> tuple[float, float]:
+        return (point.real + 2.5) * scale, (18.5 - point.imag) * scale
+
+    def outline(left: float, right: float, half_width: float, width: int) -> None:
+        corners = [(left, -half_width), (right, -half_width), (right, half_width), (left, half_width)]
+        pygame.draw.lines(surface, WHITE, True, [pixel(complex(*corner)) for corner in corners], width)
+
+    outline(0, LENGTH, HALF_WIDTH, 2)
+    outline(LENGTH, LENGTH + NET_DEPTH, POST, 5)
+    pygame.draw.circle(surface, RED, pixel(env.keeper.position), CATCH_RADIUS * scale, 1)
+    bodies = env.player, env.keeper, env.ball
+    for body, colour, path in zip(bodies, (BLUE, RED, WHITE), zip(*env.trail, strict=True), strict=True):
+        dots(surface, colour, [pixel(point) for point in path])
+        pygame.draw.circle(surface, colour, pixel(body.position), body.radius * scale)
+        pygame.draw.circle(surface, INK, pixel(body.position), body.radius * scale, 1)
+    return captioned(surface, env.caption)

@@ -82,8 +82,6 @@ class PlatformEnv(gym.Env):
         return self._observe(), (self.x - start) / FINISH, terminated, False, {"ticks": ticks}
 
     def render(self) -> Any:
-        from envs.drawing import draw_platform
-
         return draw_platform(self) if self.render_mode else None
 
     def _tick(self, choice: int, strength: float, grounded: bool) -> bool:
@@ -147,3 +145,24 @@ class PlatformEnv(gym.Env):
         terrain = TERRAIN[sum(self.x >= left for left, _ in PLATFORMS[1:])]
         player = (self.x + BODY_WIDTH) / (FINISH + BODY_WIDTH), self.speed_x / 100
         return np.array([*player, enemy.x / FINISH, (enemy.speed + 30) / 60, *terrain])
+
+
+def draw_platform(env: PlatformEnv) -> np.ndarray:
+    from envs.drawing import BLUE, RED, captioned, dots, pygame  # of the extra `video`
+
+    surface = pygame.Surface((1088, 208))
+    surface.fill("#dcecf7")
+    margin, floor = 16, surface.get_height()
+    size = BODY_WIDTH, BODY_HEIGHT
+
+    def block(colour: str, x: float, y: float, width: float, height: float) -> None:
+        pygame.draw.rect(surface, colour, (margin + x, floor - y - height, width, height))
+
+    for left, width in PLATFORMS:
+        block("#6b5b4a", left, 0, width, GROUND)
+    block("#2f9e44", FINISH - 2, GROUND, 2, 100)
+    for enemy in env.enemies:
+        block(RED, enemy.x, GROUND, *size)
+    dots(surface, BLUE, [(margin + x + size[0] / 2, floor - y - size[1] / 2) for x, y in env.trail[::3]])
+    block(BLUE, env.x, env.y, *size)
+    return captioned(surface, env.caption)

@@ -16,7 +16,11 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
-for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "WANDB_SWEEP_ID"):
+# Compiling takes far longer than these short runs, and a third as long like this. `driving.AS_SHIPPED` undoes it.
+os.environ |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
+# Each core has a test of its own, so further threads would only spin.
+os.environ |= dict.fromkeys(("NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS"), "1")
+for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "WANDB_SWEEP_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
 # Scripts would inherit an ignored signal from nohup or a background job. A handler is not inherited.

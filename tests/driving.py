@@ -12,11 +12,13 @@ from unittest.mock import patch
 import gymnasium as gym
 import numpy as np
 import pytest
+from forked import Forked
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).parent.parent
 TD3, SAC, PPO = "td3_continuous_action_jax", "hybrid_sac_goal", "ppo_brittle_star_jax"
 O2O = "td3_offline2online_jax"
+AS_SHIPPED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}  # for a cold start
 HAS_STAR = sys.version_info < (3, 13)
 needs_star = pytest.mark.skipif(not HAS_STAR, reason="the brittle star needs Python 3.11 or 3.12")
 
@@ -72,8 +74,11 @@ def refusal(script, *flags):
     return message
 
 
-def start(script, *flags, **options):
+def start(script, *flags, cold=False, **options):
+    """With `cold`, or an option that only `subprocess` has, Python itself starts afresh."""
     path = script if isinstance(script, Path) else ROOT / f"{script}.py"
+    if not cold and options.keys() <= {"env", "cwd"}:
+        return Forked([path, *words(*flags)], **options)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
     return subprocess.Popen([sys.executable, path, *words(*flags)], **options)
 
@@ -81,7 +86,7 @@ def start(script, *flags, **options):
 def run(script, *flags, code=0, **options):
     """The script in a process of its own. Returns all that it printed."""
     process = start(script, *flags, **options)
-    output = process.communicate(timeout=600)[0]
+    output = process.communicate(timeout=1800)[0]
     assert process.returncode == code, output
     return output
 

@@ -45,10 +45,10 @@ def test_it_says_what_it_needs_and_later_replaces_a_broken_venv():
 
     Path(".venv/bin").mkdir(parents=True)
     Path(".venv/bin/python").symlink_to("gone")
-    mended = run_with({"python3": None, "python3.12": Path(sys.executable).resolve()})
+    mended = run_with(fitting := {"python3": None, "python3.12": Path(sys.executable).resolve()})
     assert mended.stdout.startswith("Python 3.") and "replacing" in mended.stderr, mended.stderr
-    assert run_with({}).stderr == ""
-    assert "unset PYTHON" in run_with({"old": None}, PYTHON="old").stderr
+    assert run_with(fitting).stderr == ""
+    assert "unset PYTHON" in run_with(fitting, PYTHON="python3").stderr
 
 
 @pytest.mark.skipif(HAS_STAR, reason="this Python has the brittle star")

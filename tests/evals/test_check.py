@@ -10,22 +10,24 @@ from benchmarks.planted_bugs import BUGS, plant
 from evals.check.diagnosis import PROBES, Observed, diagnose, likely_fault
 from utils.run.events import Curve
 
+SMALL = "--", "--hidden-sizes", "64", "64"
 
-def rl_check(script):
-    result = subprocess.run([sys.executable, "-m", "evals.check", script], capture_output=True, text=True)
+
+def rl_check(script, *flags):
+    result = subprocess.run([sys.executable, "-m", "evals.check", script, *flags], capture_output=True, text=True)
     return result.returncode, result.stdout + result.stderr
 
 
 @pytest.mark.slow
 def test_the_sound_script_passes():
-    code, output = rl_check(ROOT / f"{TD3}.py")
+    code, output = rl_check(ROOT / f"{TD3}.py", *SMALL)
     assert (code, output.count(" pass\n")) == (0, 7), output
     assert not Path("runs").exists()
 
 
 @pytest.mark.slow
 def test_a_broken_copy_fails_with_the_cause():
-    code, output = rl_check(plant(BUGS["time limit as terminal"], Path()))
+    code, output = rl_check(plant(BUGS["time limit as terminal"], Path()), *SMALL)
     assert code == 1 and "FAIL: a time limit is treated as terminal" in output, output
 
 

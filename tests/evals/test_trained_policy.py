@@ -136,7 +136,8 @@ def assert_plays(path):
     ("script", "flags"), [(TD3, "--env-id Hopper-v5"), (SAC, "--env-id Platform-v0"), (PPO, ""), (O2O, "")]
 )
 def test_videos_without_a_display(script, flags):
-    run(script, SHORT[script], flags, "--capture-video --eval-frequency 200 --run-dir run")
+    brief = f"--env-kwargs max_episode_steps={ {TD3: 25, SAC: 2}.get(script, 10) }"
+    run(script, SHORT[script], flags, brief, "--capture-video --eval-frequency 200 --run-dir run", cold=script == TD3)
     run(script, "--evaluate run --capture-video")
     videos = [*Path("run/videos").iterdir(), *Path("videos").iterdir()]
     steps = {SAC: [200, 300], TD3: [200, 300], PPO: [200, 320], O2O: [150, 200, 400, 450]}[script]  # 150: the hand-over
@@ -148,6 +149,6 @@ def test_videos_without_a_display(script, flags):
 @pytest.mark.slow
 def test_a_machine_that_cannot_render_says_so_before_training():
     no_egl = os.environ | {"__EGL_VENDOR_LIBRARY_FILENAMES": "none.json"}
-    output = run(TD3, "--env-id Hopper-v5 --capture-video", env=no_egl, code=1)
+    output = run(TD3, "--env-id Hopper-v5 --capture-video", env=no_egl, code=1, cold=True)
     assert output.count("\n") == 1 and "MUJOCO_GL=egl" in output and "apt install" in output
     assert not Path("runs").exists()

@@ -118,7 +118,7 @@ def test_containers_come_back_in_place_at_their_saved_length():
 @pytest.mark.slow
 def test_a_breakpoint_in_a_loss_shows_numbers():
     script = edited_copy(TD3, "mine.py", ("    loss1, loss2 =", "    breakpoint()\n    loss1, loss2 ="))
-    flags = SHORT[TD3], "--total-timesteps 102 --batch-size 2"
+    flags = SHORT[TD3], "--total-timesteps 2 --learning-starts 0 --batch-size 2 --hidden-sizes 4 --eval-episodes 0"
     process = start(script, *flags, stdin=subprocess.PIPE, env=os.environ | {"JAX_DISABLE_JIT": "1"})
     output = process.communicate("p target\np jax.lax.stop_gradient(q1)\nc\nc\n")[0]
     assert process.returncode == 0 and len(re.findall(r"\(Pdb\) Array\(\[ *-?\d", output)) == 2, output
@@ -128,8 +128,8 @@ def test_a_breakpoint_in_a_loss_shows_numbers():
 def test_dash_p_gets_round_a_utils_of_the_users_own():
     Path("utils.py").touch()
     script = edited_copy(TD3, "mine.py")
-    assert "utils" in run(script, "--help", code=1)
-    assert "--policy-noise" in run(Path("-P"), script, "--help")
+    assert "utils" in run(script, "--help", code=1, cold=True)
+    assert "--policy-noise" in run(Path("-P"), script, "--help", cold=True)
 
 
 def test_train_can_be_called_twice_and_leaves_the_signal_handlers():

@@ -130,7 +130,7 @@ def test_the_reward_scale_of_one_fiftieth_is_goals_alone():
     for env_id, scale in (("Goal-v0", 0.02), ("ProbeChoice-v0", 1)):
         call(SAC, SHORT[SAC], f"--env-id {env_id} --run-dir implied{scale}")
         call(SAC, SHORT[SAC], f"--env-id {env_id} --run-dir typed{scale} --reward-scale {scale}")
-        assert outcome(f"implied{scale}") == outcome(f"typed{scale}")
+        assert outcome(f"implied{scale}")[1:] == outcome(f"typed{scale}")[1:]  # the model files keep what was typed
 
 
 def test_the_originals_model_file_is_refused_with_the_reason():

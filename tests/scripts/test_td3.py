@@ -1,5 +1,6 @@
 """TD3's maths, against Stable-Baselines3 and against probes whose values are known."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pytest
-from driving import SHORT, TD3, call, model_path, outcome, results, scalars
+from driving import AS_SHIPPED, SHORT, TD3, call, model_path, outcome, results, run, scalars
 from flax import serialization
 
 import td3_continuous_action_jax as td3
@@ -134,7 +135,8 @@ def test_importing_a_jax_script_does_nothing_and_leaves_torch_alone():
 
 @pytest.mark.slow
 def test_learns_pendulum():
-    call(TD3, "--env-id Pendulum-v1 --learning-starts 1000 --total-timesteps 15000 --run-dir run")
+    flags = "--env-id Pendulum-v1 --learning-starts 1000 --total-timesteps 15000 --run-dir run"
+    run(TD3, flags, cold=True, env=os.environ | AS_SHIPPED)
     assert results("run")["mean_return"] > -250
 
 

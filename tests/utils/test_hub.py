@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import shlex
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +13,7 @@ import yaml
 from driving import SHORT, TD3, last_json, model_path, results, run
 
 pytestmark = pytest.mark.slow
+BRIEF = "--env-kwargs max_episode_steps=2"  # drawing the video is slow
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -68,7 +68,7 @@ def hub(tmp_path):
 @pytest.mark.parametrize("script", SHORT)
 def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
     hub.files["events.out.tfevents.of-an-earlier-upload"] = b""
-    run(script, SHORT[script], "--upload-model --run-dir run --exp-name", ["<b>mine</b>|x"], env=hub.env)
+    run(script, SHORT[script], BRIEF, "--upload-model --run-dir run --exp-name", ["<b>mine</b>|x"], env=hub.env)
     (log,) = Path("run").glob("events.*")
     names = {model_path("run").name, f"{script}.py", log.name, "config.json", "results.json", "replay.mp4", "README.md"}
     assert hub.files.keys() == names and hub.repo.startswith("lab/")
@@ -89,10 +89,13 @@ def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
 
 def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub):
     hub.refuses = True
-    said = run(TD3, SHORT[TD3], "--upload-model --hf-entity team --run-dir run", env=hub.env, code=1).splitlines()[-1]
+    said = run(
+        TD3, SHORT[TD3], BRIEF, "--upload-model --hf-entity team --run-dir run", env=hub.env, code=1
+    ).splitlines()[-1]
     assert "storage is full" in said and results("run")
     hub.refuses = False
-    subprocess.run(shlex.split(said.partition("to try again: ")[2]), env=hub.env, check=True)
+    _, script, *flags = shlex.split(said.partition("to try again: ")[2])
+    run(Path(script), flags, env=hub.env)
     assert hub.files[model_path("run").name] == model_path("run").read_bytes() and hub.repo.startswith("team/")
 
 

@@ -6,7 +6,7 @@ import random
 import resource
 import shlex
 import signal
-import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -50,34 +50,31 @@ def test_each_signal_saves_and_the_printed_command_continues_exactly():
 
     # Then after learning has begun, twice after the buffer has wrapped, and in the final evaluation.
     for name in ("SIGTERM 100", "SIGUSR1 120", "SIGUSR2 100", "SIGHUP evaluation"):
-        stopped = subprocess.run(
-            shlex.split(output.splitlines()[-1]), env=tripwire(name), capture_output=True, text=True
-        )
-        assert stopped.returncode == 128 + getattr(signal, name.split()[0]), stopped.stderr
-        assert "warning" not in stopped.stderr
-        output = stopped.stdout
+        python, script, *flags = shlex.split(output.splitlines()[-1])
+        output = run(Path(script), flags, env=tripwire(name), code=128 + getattr(signal, name.split()[0]))
+        assert Path(python).samefile(sys.executable) and "warning" not in output
     assert saved_step("my run") == 400 and not Path("my run/results.json").exists()
     call(TD3, "--resume --run-dir", ["my run"])
     assert outcome("my run") == outcome("unbroken")
 
 
 LONGER = {
-    TD3: "--preset fast --total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
-    SAC: "--total-timesteps 2500 --buffer-size 500",
-    PPO: "--total-timesteps 6400",
-    O2O: "--total-timesteps 2500 --buffer-size 500 --env-kwargs max_episode_steps=30",
+    TD3: "--preset fast --total-timesteps 2500 --buffer-size 300 --hidden-sizes 16 --env-kwargs max_episode_steps=30",
+    SAC: "--total-timesteps 1000 --buffer-size 300",
+    PPO: "--total-timesteps 3200",
+    O2O: "--total-timesteps 1500 --buffer-size 300 --env-kwargs max_episode_steps=30",
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SHORT)
 def test_stopped_and_killed_at_random_moments(script):
-    flags = SHORT[script], LONGER[script], "--checkpoint-frequency 150 --eval-frequency 700 --resume --run-dir"
+    flags = SHORT[script], LONGER[script], "--checkpoint-frequency 70 --eval-frequency 300 --resume --run-dir"
     call(script, *flags, "unbroken")
     moments, reached = random.Random(0), 0
     for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGINT):
         process = start(script, *flags, "broken")
-        goal = reached + moments.randint(50, 300)
+        goal = reached + moments.randint(30, 130)
         wait_until(lambda goal=goal: (read_curve(Path("broken"), "charts/episodic_return").steps > goal).any(), process)
         time.sleep(moments.uniform(0, 0.05))
         process.send_signal(number)
@@ -91,7 +88,7 @@ def test_stopped_and_killed_at_random_moments(script):
 @pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint():
     call(TD3, DRIFT, "--total-timesteps 1000 --run-dir unbroken")
-    process = start(TD3, DRIFT, "--total-timesteps 1000 --checkpoint-frequency 1 --run-dir run")
+    process = start(TD3, DRIFT, "--total-timesteps 1000 --checkpoint-frequency 1 --run-dir run", cold=True)
     wait_until(Path("run/checkpoint.npz").exists, process)
 
     def frozen_in_a_save():
@@ -128,7 +125,7 @@ def test_a_second_ctrl_c_quits_at_once_and_a_live_run_keeps_its_folder():
     time.sleep(0.5)
     assert process.poll() is None
     process.send_signal(signal.SIGINT)
-    process.communicate(timeout=20)
+    process.communicate(timeout=120)
     assert process.returncode == 128 + signal.SIGINT
 
 

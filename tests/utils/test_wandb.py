@@ -71,7 +71,7 @@ def test_tracks_scalars_config_script_and_video_across_a_resume():
     assert any(as_dict(config.update).get("batch_size") == 16 for config in of_kind(first, "config"))
     assert (first.parent / "files" / f"{TD3}.py").exists()
 
-    run(TD3, SHORT[TD3], "--track --capture-video")
+    run(TD3, SHORT[TD3], "--track --capture-video --env-kwargs max_episode_steps=5")
     assert list(logs()[-1].parent.glob("files/media/videos/*.mp4"))
 
 
@@ -98,13 +98,13 @@ def test_a_run_that_wandb_stops_saves_and_is_not_marked_as_preempted():
 
 
 def test_training_goes_on_when_wandb_dies():
-    process = start(TD3, SHORT[TD3], "--total-timesteps 4000 --track --run-dir run")
+    process = start(TD3, SHORT[TD3], "--total-timesteps 2000 --track --run-dir run")
     wait_until(lambda: read_curve(Path("run"), "charts/episodic_return").steps.size, process)
     (service,) = (child for child in psutil.Process(process.pid).children() if "wandb" in child.name())
     service.kill()
     output = process.communicate(timeout=180)[0]
     assert process.returncode == 0 and "wandb failed" in output, output
-    assert results("run")["global_step"] == 4000
+    assert results("run")["global_step"] == 2000
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/*.yaml")), ids=lambda path: path.stem)

@@ -129,6 +129,8 @@ class Run(Generic[StateT]):
             self._evaluate_midway(self._at.step, state)
         elif self._at.evaluation_asked_at is not None:  # a loop may save before it evaluates
             self.evaluate_if_due(self._at.step, state)
+        if self._at.evaluation_owed:  # cut short again, and the checkpoint still owes it
+            raise self._stop()
         self._step_under_way = self._at.step + 1
         return self._at.step, state
 
