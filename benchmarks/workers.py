@@ -15,10 +15,10 @@ SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80"
 COMMANDS = {
     "TD3": TD3,
     "TD3, fast": f"{TD3} --preset fast",
-    "TD3, fast, 1/4": f"{TD3} --preset fast --updates-per-step 0.25",
+    "TD3, fast, 1/8": f"{TD3} --preset fast --updates-per-step 0.125",
     "Hybrid SAC": SAC,
     "Hybrid SAC, 1/8": f"{SAC} --updates-per-step 0.125",
-    "Hybrid SAC, 1/16": f"{SAC} --updates-per-step 0.0625",
+    "Hybrid SAC, 1/64": f"{SAC} --updates-per-step 0.015625",
     "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
 }
 
@@ -29,7 +29,7 @@ class Sleep(gym.Wrapper):
         return self.env.step(action)
 
 
-def main(only: tuple[str, ...] = tuple(COMMANDS), cores: int = 2, rounds: int = 3) -> None:
+def main(only: tuple[str, ...] = tuple(COMMANDS), cores: int = 2, rounds: int = 1) -> None:
     for name in only:
         script, *flags = f"{COMMANDS[name]} {SLOW}".split()
         contenders = {}

@@ -84,6 +84,12 @@ class Recording:
             kind = type(env.unwrapped)
             spec = dataclasses.replace(spec, entry_point=f"{kind.__module__}:{kind.__qualname__}")
         spec = dataclasses.replace(spec, additional_wrappers=tuple(map(_storable, spec.additional_wrappers)))
+        described: gym.Env = gym.Env()  # given only a spec, Minari would build the env, and call its wrappers
+        described.spec, described.observation_space, described.action_space = (
+            spec,
+            env.observation_space,
+            env.action_space,
+        )
         description = f"{self.args.exp_name} on {spec.id}, with action noise of {self.args.record_noise} half-widths"
         self._check_free()
         try:
@@ -92,9 +98,7 @@ class Recording:
                 dataset = minari.create_dataset_from_buffers(
                     self.id,
                     [],
-                    spec,
-                    observation_space=env.observation_space,
-                    action_space=env.action_space,
+                    described,
                     algorithm_name=self.args.exp_name,
                     description=description,
                     jpeg_encoding=False,

@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +25,8 @@ os.environ |= dict.fromkeys(("NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS",
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "WANDB_SWEEP_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
+gc.set_threshold(100_000)  # JAX makes many small objects, and each collection walks all the libraries' too
+
 # Scripts would inherit an ignored signal from nohup or a background job. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
@@ -32,4 +36,5 @@ for number in (signal.SIGHUP, signal.SIGINT):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its folder
     warn_once.cache_clear()

@@ -1,6 +1,7 @@
 """A script in a real process of its own, forked from one that has imported the libraries. That saves seconds each."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import runpy
@@ -16,6 +17,8 @@ SERVER.set_forkserver_preload(LIBRARIES)
 
 
 def become(argv, env, cwd, log):
+    gc.freeze()  # or each collection would copy the libraries' pages
+    gc.set_threshold(100_000)
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

@@ -128,15 +128,15 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
         raise UserError(f"unknown env id {env_id!r}; {fix}") from error
     except MissingExtra as error:
         raise UserError(f"{error.__cause__}; {install_hint(error.extra)}") from error
-    except gym.error.Error as error:
+    except (gym.error.Error, ImportError) as error:
+        spec, lacks_a_module = gym.registry.get(name), isinstance(error, ImportError | gym.error.DependencyNotInstalled)
+        newest = find_highest_version(spec.namespace, spec.name) if spec else None
+        if lacks_a_module and spec and not module and spec.version != newest:
+            successor = get_env_id(spec.namespace, spec.name, newest)
+            raise UserError(f"the env {name} is retired; use {successor}") from error
+        if isinstance(error, ImportError):
+            raise
         raise UserError(f"cannot make the env {env_id!r}: {error}") from error
-    except ImportError as error:
-        spec = gym.registry.get(name)
-        if spec and not module and spec.version != (newest := find_highest_version(spec.namespace, spec.name)):
-            raise UserError(
-                f"the env {name} is retired; use {get_env_id(spec.namespace, spec.name, newest)}"
-            ) from error
-        raise
     except TypeError as error:
         if "inherit from" in str(error) or "`gym.Env`" in str(error):
             raise UserError(f"the env {env_id} must be a gymnasium.Env; replace `import gym` in its module") from error

@@ -65,4 +65,4 @@ def test_a_cap_on_the_process_counts():
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9,) * 2)
 
-    assert "may use 3.0 GB" in run(PPO, "--num-envs 1e5 --total-timesteps 1e9", code=1, preexec_fn=cap)
+    assert "may use 3.0 GB" in run(PPO, "--num-envs 1e7 --total-timesteps 1e9", code=1, preexec_fn=cap)

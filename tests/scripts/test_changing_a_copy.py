@@ -108,9 +108,9 @@ def test_containers_come_back_in_place_at_their_saved_length():
     assert type(restored[0][2]) is Batch and repr(restored) == repr(saved) and restored[1]["sum"] is total
 
     # Format 1 spread a container over its leaves.
-    spread = {"a": list(range(12)), "b": {3: np.ones(2), "log": [0.5]}, "c": [Batch(*range(5))]}
-    checkpoint.save(Path("old.npz"), {"objects": {**spread, "b": {"3": np.ones(2), "log": [0.5]}}}, {}, b"")
-    restored = [], {3: total, "log": []}, [Batch(*[0] * 5)]
+    spread = {"a": list(range(12)), "b": {3: np.ones(2), 4: [0.5]}, "c": [Batch(*range(5))]}
+    checkpoint.save(Path("old.npz"), {"objects": spread}, {}, b"")
+    restored = [], {3: total, 4: []}, [Batch(*[0] * 5)]
     checkpoint.load(Path("old.npz"), tree(*restored))
     assert repr(restored) == repr(tuple(spread.values()))
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import SHORT, TD3, call, last_json, model_path, outcome, refusal, results, words
+from driving import AS_SHIPPED, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, run, words
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
@@ -137,5 +138,6 @@ def test_annealing_scales_adams_first_step():
 
 @pytest.mark.slow
 def test_learns_pendulum():
-    call(TD3, "--preset fast --env-id Pendulum-v1 --total-timesteps 20000 --run-dir run")
+    flags = "--preset fast --env-id Pendulum-v1 --total-timesteps 20000 --num-envs 4 --run-dir run"
+    run(TD3, flags, cold=True, env=os.environ | AS_SHIPPED)
     assert results("run")["mean_return"] > -250

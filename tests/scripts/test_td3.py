@@ -1,6 +1,5 @@
 """TD3's maths, against Stable-Baselines3 and against probes whose values are known."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pytest
-from driving import AS_SHIPPED, SHORT, TD3, call, model_path, outcome, results, run, scalars
+from driving import SHORT, TD3, call, model_path, outcome, results, scalars
 from flax import serialization
 
 import td3_continuous_action_jax as td3
@@ -135,8 +134,8 @@ def test_importing_a_jax_script_does_nothing_and_leaves_torch_alone():
 
 @pytest.mark.slow
 def test_learns_pendulum():
-    flags = "--env-id Pendulum-v1 --learning-starts 1000 --total-timesteps 15000 --run-dir run"
-    run(TD3, flags, cold=True, env=os.environ | AS_SHIPPED)
+    small = "--hidden-sizes 64 64 --batch-size 64 --learning-rate 1e-3"
+    call(TD3, small, "--env-id Pendulum-v1 --learning-starts 1000 --total-timesteps 15000 --num-envs 2 --run-dir run")
     assert results("run")["mean_return"] > -250
 
 

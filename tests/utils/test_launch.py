@@ -16,7 +16,10 @@ from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_
 
 from utils.run.events import read_curve
 
-LAUNCH, LONG = "utils.launch", (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 1500")
+LAUNCH, LONG = (
+    "utils.launch",
+    (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 2500 --hidden-sizes 16"),
+)
 
 # The least that rl-launch asks of a script. It notes how it was started, and fails for seeds 13 and 14.
 TINY = """

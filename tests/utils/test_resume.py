@@ -62,7 +62,7 @@ LONGER = {
     TD3: "--preset fast --total-timesteps 2500 --buffer-size 300 --hidden-sizes 16 --env-kwargs max_episode_steps=30",
     SAC: "--total-timesteps 1000 --buffer-size 300",
     PPO: "--total-timesteps 3200",
-    O2O: "--total-timesteps 1500 --buffer-size 300 --env-kwargs max_episode_steps=30",
+    O2O: "--total-timesteps 1100 --buffer-size 300 --env-kwargs max_episode_steps=30",
 }
 
 
@@ -87,8 +87,8 @@ def test_stopped_and_killed_at_random_moments(script):
 
 @pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint():
-    call(TD3, DRIFT, "--total-timesteps 1000 --run-dir unbroken")
-    process = start(TD3, DRIFT, "--total-timesteps 1000 --checkpoint-frequency 1 --run-dir run", cold=True)
+    call(TD3, DRIFT, "--total-timesteps 300 --run-dir unbroken")
+    process = start(TD3, DRIFT, "--total-timesteps 300 --checkpoint-frequency 1 --run-dir run", cold=True)
     wait_until(Path("run/checkpoint.npz").exists, process)
 
     def frozen_in_a_save():

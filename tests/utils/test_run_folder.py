@@ -214,9 +214,8 @@ def test_the_command_that_began_a_format_1_run_still_resumes_it(capsys):
 
 
 @pytest.fixture
-def download(request, monkeypatch):
+def download(request):
     """A run whose config names a module in its own folder, which leaves a file if it is ever imported."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
     home = Path(shutil.copytree(RELEASED / TD3, "downloads/theirs"))
     (home / "notes.py").write_text("open('ran', 'w')\nfrom user_envs import Bonus")
     config = json.loads((home / "config.json").read_text())

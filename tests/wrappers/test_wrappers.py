@@ -121,12 +121,6 @@ def test_noise_and_memory_within_an_episode_are_not_taken_for_statistics():
     assert results("run")["global_step"] == 5
 
 
-def smoothed(env):
-    """Its memory lies in a closure."""
-    last = np.zeros(1)
-    return TransformAction(env, lambda action: np.divide(last + action, 2, out=last), None)
-
-
 def walk(env, steps):
     rows = []
     for _ in range(steps):
@@ -147,7 +141,6 @@ def restarted(env, build):
     "wrappers",
     [
         [STACK],
-        [smoothed],
         ["user_envs:Repeat"],
         ["user_envs:SavedCurriculum", STACK],
         ["StickyAction(0.5)", "TimeLimit(3)"],
@@ -171,6 +164,18 @@ def test_an_env_that_saves_itself_is_not_replayed_for_a_wrapper_without_memory(c
 
     walk(env := build(), 8)
     assert restarted(env, build).episode_length == 3 and "warning" not in capsys.readouterr().err
+
+
+def test_memory_in_a_wrappers_function_is_rebuilt_too():
+    def smoothed(env):
+        last = np.zeros(1)
+        return TransformAction(env, lambda action: np.divide(last + action, 2, out=last), None)
+
+    def build():
+        return make_env("user_envs:SavesItself-v0", 0, wrappers=[smoothed])
+
+    walk(env := build(), 2)
+    assert walk(restarted(env, build), 9) == walk(env, 9)
 
 
 def test_a_wrapper_that_remembers_earlier_episodes_is_named(capsys):
