@@ -85,11 +85,8 @@ class Recording:
             spec = dataclasses.replace(spec, entry_point=f"{kind.__module__}:{kind.__qualname__}")
         spec = dataclasses.replace(spec, additional_wrappers=tuple(map(_storable, spec.additional_wrappers)))
         described: gym.Env = gym.Env()  # given only a spec, Minari would build the env, and call its wrappers
-        described.spec, described.observation_space, described.action_space = (
-            spec,
-            env.observation_space,
-            env.action_space,
-        )
+        described.observation_space, described.action_space = env.observation_space, env.action_space
+        described.spec = spec
         description = f"{self.args.exp_name} on {spec.id}, with action noise of {self.args.record_noise} half-widths"
         self._check_free()
         try:

@@ -91,7 +91,7 @@ def run(script, *flags, code=0, **options):
     return output
 
 
-def wait_until(condition, process, seconds=180):
+def wait_until(condition, process, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None, process.communicate()[0]

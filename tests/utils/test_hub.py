@@ -89,9 +89,8 @@ def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
 
 def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub):
     hub.refuses = True
-    said = run(
-        TD3, SHORT[TD3], BRIEF, "--upload-model --hf-entity team --run-dir run", env=hub.env, code=1
-    ).splitlines()[-1]
+    flags = SHORT[TD3], BRIEF, "--upload-model --hf-entity team --run-dir run"
+    said = run(TD3, *flags, env=hub.env, code=1).splitlines()[-1]
     assert "storage is full" in said and results("run")
     hub.refuses = False
     _, script, *flags = shlex.split(said.partition("to try again: ")[2])
