@@ -133,7 +133,8 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
             getattr(self, name)[...] = saved[name]
 
     def close_extras(self, **_: Any) -> None:
-        self.physics.close()
+        if hasattr(self, "physics"):  # an older Gymnasium also closes an env whose arguments were refused
+            self.physics.close()
 
     def _read(self, sensors: np.ndarray) -> tasks.Reading:
         return tasks.read(self.task, self.body, sensors, self.targets)
