@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import ROOT, SAC, TD3
+from driving import ROOT, TD3
 
 from benchmarks.planted_bugs import BUGS, plant
 from evals.check.diagnosis import PROBES, Observed, diagnose, likely_fault
@@ -35,8 +35,10 @@ def test_a_broken_copy_fails_with_the_cause():
 def test_a_script_that_cannot_be_run_gives_its_error():
     Path("broken.py").write_text("import nothing_of_the_kind")
     Path("other.py").write_text("print('--env-id ID')")
+    flags = "print('--env-id', '--total-timesteps', '--gamma', sep='\\n')"
+    Path("refuses.py").write_text(f"import sys\n{flags} if '--help' in sys.argv else sys.exit('error: needs a Tuple')")
     errors = {"broken.py": "nothing_of_the_kind", "other.py": "does not list --total", "absent.py": "no script"}
-    for script, said in (errors | {ROOT / f"{SAC}.py": "needs actions Tuple"}).items():
+    for script, said in (errors | {"refuses.py": "could not be run: needs a Tuple"}).items():
         code, output = rl_check(script)
         assert code == 2 and said in output.splitlines()[-1], output
 
