@@ -5,8 +5,8 @@ Schulman, Wolski, Dhariwal, Radford and Klimov, "Proximal Policy Optimization Al
     python ppo_brittle_star_jax.py --env-id BrittleStarDirected-v0
 
 Observations and rewards are normalised, as in the authors' code. The defaults are tuned for the brittle
-star, whose other tasks are BrittleStarUndirected-v0 and BrittleStarLightEscape-v0. docs/brittle-star.md
-has flags for Hopper.
+star, whose other tasks are BrittleStarUndirected-v0 and BrittleStarLightEscape-v0. For Hopper and its
+like, add --preset mujoco.
 """
 
 import math
@@ -24,7 +24,7 @@ import optax
 
 from evals.policy import Evaluator
 from utils.errors import UserError, plain_errors, warn
-from utils.flags import parse_args, saved_args
+from utils.flags import parse_args, saved_args, with_presets
 from utils.folder import has_checkpoint
 from utils.models import read_settings, restore_appendix, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize, update_moments
@@ -35,15 +35,30 @@ from wrappers.brittle_star import make_star_or_other
 from wrappers.make import Episodes, Policy, unwrap_policy
 from wrappers.vector import make_envs
 
+PRESETS = {
+    "mujoco": {
+        "total_timesteps": 1_000_000,
+        "num_envs": 8,
+        "num_steps": 256,
+        "update_epochs": 10,
+        "num_minibatches": 16,
+        "learning_rate": 5e-4,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "initial_std": 0.5,
+    }
+}
 MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
 
 
+@with_presets(PRESETS)
 @dataclass(frozen=True)
 class Args:
     env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
     wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
+    preset: Literal["mujoco"] | None = keyword(None)  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
     num_envs: PositiveInt = 16  # envs that step side by side
     workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result

@@ -28,7 +28,7 @@ from utils.buffer import Batch, ReplayBuffer
 from utils.errors import plain_errors, warn
 from utils.flags import parse_args, saved_args, with_presets
 from utils.folder import has_checkpoint
-from utils.models import read_model, read_settings, restore_model, to_bytes
+from utils.models import read_model, read_settings, restore_appendix, restore_model, to_bytes
 from utils.normalize import Moments, init_moments, normalize, update_moments, warn_if_badly_scaled
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
@@ -40,7 +40,7 @@ PRESETS = {
     "fast": {
         "learning_starts": 5000,
         "buffer_size": 300_000,
-        "batch_size": 64,
+        "batch_size": 128,
         "learning_rate": 2e-3,
         "anneal_lr": True,
         "tau": 0.05,
@@ -48,7 +48,10 @@ PRESETS = {
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
         "n_step": 2,
-        "updates_per_step": 0.5,
+        "updates_per_step": 0.25,
+        "exploration_noise": 0.2,
+        "normalize_reward": True,
+        "action_penalty": 1e-4,
     }
 }
 CLEANRL_NETWORKS = {"hidden_sizes": (256, 256), "critic_activation": "relu"}
@@ -81,6 +84,8 @@ class Args:
     critic_activation: Literal["relu", "silu"] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
     updates_per_step: Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
+    normalize_reward: bool = keyword(False)  # divide rewards by the running size of the discounted return
+    action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
@@ -118,8 +123,9 @@ class Actor(nn.Module):
     args: Args
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> jax.Array:
-        return nn.tanh(mlp(obs, (*self.args.hidden_sizes, self.action_size), nn.relu))
+    def __call__(self, obs: jax.Array, squash: bool = True) -> jax.Array:
+        output = mlp(obs, (*self.args.hidden_sizes, self.action_size), nn.relu)
+        return nn.tanh(output) if squash else output
 
 
 class Critic(nn.Module):
@@ -145,6 +151,8 @@ class State(NamedTuple):
     critic_optimizer: optax.OptState
     key: jax.Array
     obs_moments: Moments | None = None
+    returns: jax.Array | None = None  # G: the discounted return of each env's episode so far
+    return_stats: tuple[Moments, jax.Array] | None = None  # G's moments, and the largest |G|
 
 
 def init_state(args: Args, env: Episodes) -> State:
@@ -161,16 +169,32 @@ def init_state(args: Args, env: Episodes) -> State:
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,
         obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
+        returns=jnp.zeros(args.num_envs) if args.normalize_reward else None,
+        return_stats=(init_moments(()), jnp.zeros(())) if args.normalize_reward else None,
     )
 
 
-def policy_action(actor: Params, obs: jax.Array, args: Args) -> Any:
+def policy_action(actor: Params, obs: jax.Array, args: Args, squash: bool = True) -> Any:
     last_layer = actor["params"][f"Dense_{len(args.hidden_sizes)}"]
-    return Actor(last_layer["bias"].size, args).apply(actor, obs)
+    return Actor(last_layer["bias"].size, args).apply(actor, obs, squash)
 
 
 def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> Any:
     return Critic(args).apply(critic, obs, action)
+
+
+@partial(jax.jit, static_argnames="args")
+def track_returns(returns: jax.Array, stats: Any, reward: np.ndarray, ended: np.ndarray, args: Args) -> tuple:
+    returns, (moments, largest) = args.gamma * returns + reward, stats
+    return jnp.where(ended, 0, returns), (update_moments(moments, returns), jnp.maximum(largest, abs(returns).max()))
+
+
+def reward_unit(state: State) -> Any:
+    """max(std G, max |G| / 4.5), so that values stay within a few units, whatever the env's own unit."""
+    if state.return_stats is None:
+        return 1.0
+    moments, largest = state.return_stats
+    return jnp.where(largest > 0, jnp.maximum(jnp.sqrt(moments.variance), largest / 4.5), 1)
 
 
 def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
@@ -197,8 +221,10 @@ def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) ->
 
 
 def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args) -> jax.Array:
-    """-Q_1(s, pi(s)), whose gradient is the deterministic policy gradient."""
-    return -jnp.mean(q_value(critic, batch.obs, policy_action(actor, batch.obs, args), args))
+    """-Q_1(s, pi(s)), whose gradient is the deterministic policy gradient. The penalty keeps tanh from going flat."""
+    output = policy_action(actor, batch.obs, args, squash=False)
+    penalty = args.action_penalty and args.action_penalty * jnp.mean(output**2)
+    return -jnp.mean(q_value(critic, batch.obs, nn.tanh(output), args)) + penalty
 
 
 def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: Any) -> tuple[Params, optax.OptState]:
@@ -210,7 +236,7 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: An
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
-    batches = batches._replace(obs=obs, next_obs=next_obs)
+    batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
     key, noise_key = jax.random.split(state.key)
     targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
 
@@ -222,6 +248,7 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
     carry = state.critics, state.critic_optimizer
     (critics, critic_optimizer), metrics = jax.lax.scan(critic_step, carry, (batches, targets))
     last_batch, metrics = jax.tree.map(lambda stack: stack[-1], (batches, metrics))
+    metrics["charts/mean_value"] *= reward_unit(state)
 
     metrics["losses/actor_loss"], grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args)
     actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate)
@@ -295,6 +322,10 @@ def train(args: Args) -> dict[str, Any]:
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
             run.log_episodes(step, steps)
+            if args.normalize_reward:
+                ended = steps.terminated | steps.truncated
+                returns, stats = track_returns(state.returns, state.return_stats, steps.reward, ended, args)
+                state = state._replace(returns=returns, return_stats=stats)
 
             for updates_done in range(updates_by(step - args.num_envs, args), updates_by(step, args)):
                 if updates_done == 0 and not args.normalize_obs:
@@ -316,6 +347,8 @@ def model_of(state: State) -> list:
 def save_model(state: State, args: Args) -> bytes:
     """With CleanRL's networks and no further settings, the file has CleanRL's layout: only `model_of`."""
     settings = settings_of(args, MODEL_SETTINGS)
+    if args.normalize_reward:  # the critics' values then have a unit of their own
+        return to_bytes([settings | {"normalize_reward": True}, model_of(state), state.return_stats])
     is_cleanrls = CLEANRL_NETWORKS.items() <= settings.items() and settings.keys() <= set(MODEL_SETTINGS)
     return to_bytes(model_of(state) if is_cleanrls else [settings, model_of(state)])
 
@@ -323,13 +356,14 @@ def save_model(state: State, args: Args) -> bytes:
 def load_model(state: State, path: str | Path) -> State:
     actor, qf1, qf2, *moments = restore_model(path, like=model_of(state))
     state = state._replace(actor=actor, critics=(qf1, qf2), obs_moments=moments[0] if moments else None)
+    state = state._replace(return_stats=restore_appendix(path, like=state.return_stats))
     actor_target, critic_targets = jax.tree.map(jnp.copy, (state.actor, state.critics))
     return state._replace(actor_target=actor_target, critic_targets=critic_targets)
 
 
 def model_settings(path: str | Path) -> dict[str, Any]:
     cleanrls = CLEANRL_NETWORKS | {"normalize_obs": len(read_model(path)) == 4}
-    return read_settings(path, MODEL_SETTINGS, otherwise=cleanrls)
+    return {"normalize_reward": False} | read_settings(path, MODEL_SETTINGS, otherwise=cleanrls)
 
 
 def load_policy(path: str | Path, **overrides: Any) -> Policy:

@@ -28,7 +28,7 @@ BUGS = {
     "terminal bootstraps": Bug("(1 - batch.terminated) * ", "", "terminal step bootstraps"),
     "stale next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=obs))", "next observation is stale"),
     "post-reset next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=envs.current_obs))", "after the reset"),
-    "actions too small": Bug("return nn.tanh(", "return 0.5 * nn.tanh(", "scale or offset"),
+    "actions too small": Bug("return nn.tanh(output)", "return 0.5 * nn.tanh(output)", "scale or offset"),
     "actions too large": Bug("envs.step(actions)", "envs.step(2 * actions)", "scale or offset"),
     "actions offset": Bug("envs.step(actions)", "envs.step(actions + 0.5)", "scale or offset"),
     "actor descends": Bug("return -jnp.mean(q_value(", "return jnp.mean(q_value(", "lowest value"),

@@ -1,83 +1,88 @@
-"""Records and reads a script's training returns against the clock, on one core."""
+"""Records and reads a script's training returns against its CPU time, on one core.
+
+On a quiet machine that is the time on the clock. On a busy one it leaves out the waiting.
+"""
 
 import json
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import psutil
 from filelock import FileLock, Timeout
 
 from benchmarks.timing import ROOT
 from envs.machine import usable_cores
+from utils import folder
 from utils.commands import start_script
-from utils.folder import write_json
 from utils.run.events import Curve, read_curve
 
-FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast")
+FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast", "--num-envs", 8)
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
-SEEDS = (21, 22, 23)  # not used in tuning
-EPISODES = 10
+SEEDS = (31, 32, 33, 34, 35)  # not used in tuning
+EPISODES = 50
 
 
-def record(path: Path, command: Sequence[object], minutes: float | None) -> None:
-    """Train for so long, or to the end, and keep the curve. Skips a run that is kept, or under way elsewhere."""
+def record(path: Path, command: Sequence[object]) -> None:
+    """Train, and keep the curve. Skips a run that is kept, or under way elsewhere."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False), TemporaryDirectory() as scratch:
         if path.exists():
             return
-        log, start = path.with_suffix(".log"), time.time()
+        log, clock, cpu, memory = path.with_suffix(".log"), [time.time()], [0.0], 0
         with log.open("w") as output:
             process = start_script(command, ROOT, usable_cores()[:1], cwd=scratch, stdout=output, stderr=output)
         try:
-            if process.wait(minutes and 60 * minutes + 2):
-                raise SystemExit(f"error: {command[0]} failed; see {log}")
-        except subprocess.TimeoutExpired:
-            pass
+            usage = psutil.Process(process.pid)
+            while process.poll() is None:
+                clock.append(time.time())
+                cpu.append(sum(usage.cpu_times()[:2]))
+                memory = max(memory, usage.memory_info().rss)
+                time.sleep(0.5)
         finally:
             process.kill()
-            process.wait()
+        if process.wait():
+            raise SystemExit(f"error: the run failed; see {log}")
         (run_dir,) = Path(scratch, "runs").iterdir()
         steps, returns, times = read_curve(run_dir, "charts/episodic_return")
-        write_json(path, {"steps": steps.tolist(), "returns": returns.tolist(), "seconds": (times - start).tolist()})
+        curve = {"steps": steps.tolist(), "returns": returns.tolist(), "seconds": np.interp(times, clock, cpu).tolist()}
+        greedy = (folder.read_json(run_dir / folder.RESULTS) or {}).get("mean_return")
+        folder.write_json(path, curve | {"all_seconds": cpu[-1], "memory": memory, "greedy": greedy})
 
 
-def curve_path(out: Path, env_id: str, seed: int, minutes: float | None, flags: str = "") -> Path:
-    length = f"-{minutes:g}min" if minutes else ""
-    return out / env_id / f"seed{seed}{length}{flags.replace(' ', '_')}.json"
+def curve_path(out: Path, env_id: str, seed: int, variant: str = "") -> Path:
+    return out / env_id / f"seed{seed}{variant.replace(' ', '_')}.json"
 
 
-def record_fast(out: Path, env_id: str, seed: int, minutes: float | None, flags: str = "") -> None:
-    command = [*FAST, "--env-id", env_id, "--seed", seed, *flags.split()]
-    record(curve_path(out, env_id, seed, minutes, flags), command, minutes)
+def record_fast(out: Path, env_id: str, seed: int, flags: str = "") -> None:
+    record(curve_path(out, env_id, seed, flags), [*FAST, "--env-id", env_id, "--seed", seed, *flags.split()])
+
+
+def kept(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise SystemExit(f"{path} is still being made; the last process to finish prints the table")
+    return json.loads(path.read_text())
 
 
 def read(path: Path, episodes: int = EPISODES) -> Curve:
     """A kept curve. Each value is the mean of the last `episodes` returns, and times count from the process's start."""
-    if not path.exists():
-        raise SystemExit(f"{path} is still being made; the last process to finish prints the table")
-    kept = json.loads(path.read_text())
-    means = np.convolve(kept["returns"], np.ones(episodes) / episodes, "valid")
-    return Curve(np.array(kept["steps"][episodes - 1 :]), means, np.array(kept["seconds"][episodes - 1 :]))
-
-
-def return_after(curve: Curve, minutes: float) -> float:
-    so_far = curve.values[curve.times <= 60 * minutes]
-    return so_far[-1] if len(so_far) else np.nan
-
-
-def mean_return_between(curve: Curve, start: float, end: float) -> float:
-    """A mean over the clock, in minutes. One over episodes would count short, failed ones more."""
-    return float(np.mean([return_after(curve, minutes) for minutes in np.linspace(start, end, 100)]))
+    run = kept(path)
+    means = np.convolve(run["returns"], np.ones(episodes) / episodes, "valid")
+    return Curve(np.array(run["steps"][episodes - 1 :]), means, np.array(run["seconds"][episodes - 1 :]))
 
 
 def final_return(path: Path) -> float:
-    """The mean of the last 100 training episodes."""
-    return read(path, 100).values[-1]
+    return read(path).values[-1]
 
 
 def minutes_to(curve: Curve, target: float) -> float:
     return min(curve.times[curve.values >= target], default=np.inf) / 60
+
+
+def steady_rate(curve: Curve, after_step: int) -> float:
+    steps, times = curve.steps[curve.steps > after_step], curve.times[curve.steps > after_step]
+    return (steps[-1] - steps[0]) / (times[-1] - times[0])

@@ -1,4 +1,4 @@
-"""TD3's training steps per second on Hopper-v4, against SBX, Stable-Baselines3 and any CleanRL-style scripts.
+"""TD3's training steps per second on Hopper-v4, against SBX, Stable-Baselines3 and CleanRL's own file.
 
 All use two layers of 256, batches of 256, float32 and one update per step. Start-up, warm-up and
 compilation are left out. Run it on a quiet machine.
@@ -21,10 +21,10 @@ def ceiling(cores: int) -> float:
     return float(run_on_cores(["-m", "benchmarks.products"], cores)) / OPERATIONS_PER_STEP
 
 
-def main(scripts: tuple[Path, ...] = (), cores: tuple[int, ...] = (1, 2), steps: int = 1500, rounds: int = 3) -> None:
+def main(cleanrl: Path | None = None, cores: tuple[int, ...] = (1, 2), steps: int = 1500, rounds: int = 3) -> None:
     """Time each contender for `steps` steps, `rounds` times in turn, on each number of `cores`."""
     commands: dict[str, list[object]] = {OURS: [ROOT / "td3_continuous_action_jax.py", "--eval-episodes", 1]}
-    commands |= {script.name: [script.absolute()] for script in scripts}
+    commands |= {"CleanRL": ["-m", "benchmarks.cleanrl", cleanrl.absolute()]} if cleanrl else {}
     commands |= {name: ["-m", "benchmarks.td3_peer", "--library", name] for name in ("sbx", "stable_baselines3")}
     flags = ["--env-id", "Hopper-v4", "--learning-starts", WARM_UP, "--total-timesteps", WARM_UP + SETTLING + steps]
     for count in cores:

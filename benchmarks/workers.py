@@ -13,13 +13,13 @@ SLOW = "--num-envs 8 --wrappers benchmarks.workers:Sleep --eval-episodes 0"
 TD3 = "td3_continuous_action_jax.py --env-id Pendulum-v1 --learning-starts 80"
 SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80"
 COMMANDS = {
+    "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
     "TD3": TD3,
     "TD3, fast": f"{TD3} --preset fast",
-    "TD3, fast, 1/8": f"{TD3} --preset fast --updates-per-step 0.125",
+    "TD3, fast, 32 envs": f"{TD3} --preset fast --num-envs 32",
     "Hybrid SAC": SAC,
-    "Hybrid SAC, 1/8": f"{SAC} --updates-per-step 0.125",
-    "Hybrid SAC, 1/64": f"{SAC} --updates-per-step 0.015625",
-    "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
+    "Hybrid SAC, 1/16, 32 envs": f"{SAC} --env-id Platform-v0 --updates-per-step 0.0625 --num-envs 32",
+    "Hybrid SAC, 1/32, 32 envs": f"{SAC} --env-id Platform-v0 --updates-per-step 0.03125 --num-envs 32",
 }
 
 
@@ -31,10 +31,10 @@ class Sleep(gym.Wrapper):
 
 def main(only: tuple[str, ...] = tuple(COMMANDS), cores: int = 2, rounds: int = 1) -> None:
     for name in only:
-        script, *flags = f"{COMMANDS[name]} {SLOW}".split()
+        script, *flags = COMMANDS[name].split()
         contenders = {}
         for workers, steps in ((1, 1024), (8, 3072)):
-            command = [ROOT / script, *flags, "--workers", workers, "--total-timesteps", steps]
+            command = [ROOT / script, *SLOW.split(), *flags, "--workers", workers, "--total-timesteps", steps]
             contenders[f"{name}, {workers} worker(s)"] = partial(training_rate, command, cores, after_step=300)
         one, eight = alternate(contenders, rounds).values()
         print(f"{name}: {eight / one:.1f}x")

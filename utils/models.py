@@ -120,7 +120,8 @@ def restore_model(path: str | Path, like: Any, has_settings: bool | None = None)
 
 def restore_appendix(path: str | Path, like: Any) -> Any:
     """The third entry of [settings, weights, appendix], which only further training needs. Without one, `like`."""
-    saved = read_model(path).get("2")
+    model = read_model(path)
+    saved = model.get("2") if _has_settings(model) else None
     return like if saved is None or like is None else _restore(path, saved, like)
 
 

@@ -11,10 +11,18 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from utils.archive import has_state_dict
 from utils.errors import EnvFault, NotFiniteError, UserError, warn_once
 from utils.generators import GlobalGenerators, set_state, state_of
 from wrappers.faults import name_old_interface
-from wrappers.layers import fingerprints, layers, load_wrapper_states, may_remember, saves_itself, wrapper_states
+from wrappers.layers import (
+    fingerprints,
+    layers,
+    load_wrapper_states,
+    may_draw_globally,
+    may_remember,
+    wrapper_states,
+)
 from wrappers.spaces import FlatObservation, parts_of
 
 REPLAY_LIMIT = 10_000  # steps of one episode
@@ -35,7 +43,7 @@ class Steps(NamedTuple):
 
 
 def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
+    if np.count_nonzero(np.isfinite(values)) < values.size:  # a third of the time of `all`
         index = np.flatnonzero(~np.isfinite(values))[0]
         raise NotFiniteError(f"{name} is {values.flat[index]} in entry {index}")
 
@@ -55,12 +63,13 @@ class Episodes(gym.Wrapper):
         if reference_scores and not len(reference_scores) == len(set(reference_scores)) == 2:
             raise UserError(f"--reference-scores takes two different returns, not {list(reference_scores)}")
         self.reference_scores = reference_scores
-        self.saves_itself = saves_itself(env.unwrapped)
+        self.saves_itself = has_state_dict(env.unwrapped)
         self.action_size = math.prod(env.action_space.shape or ())
         self.plain: gym.Env = env  # `make_env` points this at what `gym.make` gave,
         self.given: gym.Env = env  # and this at the same in the user's wrappers
         self.generators: AbstractContextManager = nullcontext()  # what the env takes for the global generators
         self.resets, self.is_closed = 0, False
+        self.may_draw_globally = any(map(may_draw_globally, layers(env)))  # a swap costs more than a small env's step
 
     @property
     def parts(self) -> dict[Any, slice]:
@@ -90,14 +99,15 @@ class Episodes(gym.Wrapper):
         if self.episode_length < REPLAY_LIMIT:
             self.actions += action.tobytes()
         try:
-            with self.generators:
+            with self.generators if self.may_draw_globally else nullcontext():
                 self.current_obs, given_reward, terminated, truncated, info = self.env.step(action)
         except ValueError as error:
             name_old_interface(error)
             raise
-        if np.size(given_reward) != 1 or given_reward is None:  # type: ignore[arg-type]
+        rewards = np.asarray(given_reward)
+        if rewards.size != 1 or given_reward is None:
             raise EnvFault(f"the env's reward must be one number, not {given_reward}")
-        reward = float(np.asarray(given_reward).item())
+        reward = float(rewards.item())
         if not math.isfinite(reward):
             raise NotFiniteError(f"the env's reward is {reward}")
         check_finite("the env's observation", self.current_obs)
@@ -174,7 +184,7 @@ class Episodes(gym.Wrapper):
         return not self.saves_itself or any(map(may_remember, layers(self.env)[:-1]))
 
     def _needs_origin(self) -> bool:
-        return self.resets > 0 and any(map(saves_itself, layers(self.env))) and self._needs_replay()
+        return self.resets > 0 and any(map(has_state_dict, layers(self.env))) and self._needs_replay()
 
     def _forgotten(self, saved: dict[str, Any]) -> list[str]:
         """The wrappers' attributes that are not as they were."""

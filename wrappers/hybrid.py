@@ -9,7 +9,7 @@ from gymnasium import spaces
 from envs.goal import GoalEnv
 from utils.errors import UserError
 from wrappers.goal import GoalObservation, ScaledState
-from wrappers.spaces import check_bounded, from_unit
+from wrappers.spaces import check_bounded, unit_scaling
 
 
 def choice_and_boxes(space: gym.Space) -> tuple[spaces.Discrete, tuple[Any, ...]]:
@@ -47,10 +47,11 @@ class ScaledAction(gym.ActionWrapper):
         choice, self.boxes = choice_and_boxes(env.action_space)
         for box in self.boxes:
             check_bounded(box)
+        self.scales = [unit_scaling(box) for box in self.boxes]
         self.action_space = spaces.Tuple((choice, *(spaces.Box(-1, 1, box.shape, np.float32) for box in self.boxes)))
 
     def action(self, action: Any) -> tuple:
-        return action[0], *(from_unit(box, unit) for box, unit in zip(self.boxes, action[1:], strict=True))
+        return action[0], *(scale(unit) for scale, unit in zip(self.scales, action[1:], strict=True))
 
 
 class ActionRow(gym.ActionWrapper):

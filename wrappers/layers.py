@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from utils.archive import has_state_dict
 from utils.generators import state_of
 
 # These remember nothing that changes a step, or else what is saved for them.
@@ -41,27 +42,29 @@ def named_wrappers(env: gym.Env) -> dict[str, Any]:
     return named
 
 
-def saves_itself(layer: Any) -> bool:
-    return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
-
-
 def may_remember(layer: Any) -> bool:
     """Whether a wrapper could hold something that is not saved."""
     is_ours = type(layer).__module__.startswith("wrappers.")
-    return not (saves_itself(layer) or is_ours or type(layer) in UNDERSTOOD)
+    return not (has_state_dict(layer) or is_ours or type(layer) in UNDERSTOOD)
+
+
+def may_draw_globally(layer: Any) -> bool:
+    """Whether it could use a global random generator. Our layers and Gymnasium's envs keep to `np_random`."""
+    is_known = type(layer).__module__.startswith(("wrappers.", "envs.", "gymnasium.envs."))
+    return not (is_known or type(layer) in UNDERSTOOD)
 
 
 def wrapper_states(env: gym.Env) -> dict[str, Any]:
     return {
-        name: layer.state_dict() if saves_itself(layer) else layer._elapsed_steps
+        name: layer.state_dict() if has_state_dict(layer) else layer._elapsed_steps
         for name, layer in named_wrappers(env).items()
-        if saves_itself(layer) or isinstance(layer, wrappers.TimeLimit)
+        if has_state_dict(layer) or isinstance(layer, wrappers.TimeLimit)
     }
 
 
 def load_wrapper_states(env: gym.Env, saved: dict[str, Any]) -> None:
     for name, layer in named_wrappers(env).items():
-        if name in saved and saves_itself(layer):
+        if name in saved and has_state_dict(layer):
             layer.load_state_dict(saved[name])
         elif name in saved:
             layer._elapsed_steps = saved[name]

@@ -1,7 +1,7 @@
 """Wrappers that give every env the same spaces: flat float32 observations, and flat actions in [-1, 1]."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -25,12 +25,17 @@ def check_bounded(box: spaces.Box) -> None:
         raise UserError(f"the actions {box} are unbounded; give the env's Box its real lowest and highest values")
 
 
-def from_unit(box: spaces.Box, unit: Any) -> np.ndarray:
-    """Map [-1, 1] onto a box, in its shape and dtype. Equal bounds give their constant."""
+def unit_scaling(box: spaces.Box) -> Callable[[Any], np.ndarray]:
+    """The map from [-1, 1] onto a box, in its shape and dtype. Equal bounds give their constant."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
-    unit = np.asarray(unit, np.float64).reshape(box.shape)
-    value = np.where(unit == 1, high, low + (unit + 1) * (high - low) / 2)  # rounding must not pass the bound
-    return np.asarray(value if np.issubdtype(box.dtype, np.floating) else np.rint(value), box.dtype)
+    half_span, is_whole = (high - low) / 2, not np.issubdtype(box.dtype, np.floating)
+
+    def scale(unit: Any) -> np.ndarray:
+        unit = np.asarray(unit, np.float64).reshape(low.shape)
+        value = np.where(unit == 1, high, low + (unit + 1) * half_span)  # rounding must not pass the bound
+        return np.asarray(np.rint(value) if is_whole else value, box.dtype)
+
+    return scale
 
 
 def _entries(space: spaces.Dict | spaces.Tuple) -> dict[Any, gym.Space]:
@@ -48,15 +53,15 @@ def parts_of(space: gym.Space) -> dict[Any, slice]:
 
 def flatten(space: gym.Space, value: Any) -> np.ndarray:
     """Gymnasium's `flatten`, but as new float32, and without first casting to the declared type in silence."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.concatenate([flatten(part, value[key]) for key, part in _entries(space).items()])
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
+    if isinstance(space, (spaces.Box, spaces.MultiBinary)):
         flat = np.array(value, np.float32).ravel()
         if space.dtype.kind != "f" and not np.array_equal(np.ravel(value).astype(space.dtype), np.ravel(value)):  # type: ignore[union-attr]
             warn_once(
                 f"the env gives values that its {space} cannot hold; they are used as they are. Declare it float32"
             )
         return flat
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.concatenate([flatten(part, value[key]) for key, part in _entries(space).items()])
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         count = np.ravel(value) - np.ravel(space.start)
         choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
@@ -117,7 +122,8 @@ class UnitAction(gym.ActionWrapper):
             )
         self.box = env.action_space
         check_bounded(self.box)
+        self.scale = unit_scaling(self.box)
         self.action_space = spaces.Box(-1, 1, (self.box.low.size,), np.float32)
 
     def action(self, action: Any) -> np.ndarray:
-        return from_unit(self.box, np.clip(action, -1, 1))
+        return self.scale(np.minimum(np.maximum(action, -1), 1))  # np.clip takes longer than a small env's step

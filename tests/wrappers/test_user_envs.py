@@ -8,7 +8,7 @@ import pytest
 from driving import PPO, SAC, SHORT, TD3, call, outcome, refusal, results, run, scalars
 from gymnasium import spaces
 
-from wrappers.spaces import from_unit
+from wrappers.spaces import unit_scaling
 
 DRIFT = "--env-id user_envs:Drift-v0 --total-timesteps 60 --learning-starts 30 --batch-size 16 --eval-episodes 2"
 
@@ -34,9 +34,9 @@ def test_scaled_actions_stay_in_the_box_and_reach_its_bounds():
     for dtype in (np.float16, np.float32, np.float64) * 30:
         low = (rng.normal(size=(2, 2)) * 10 ** rng.uniform(-3, 3)).astype(dtype)
         box = spaces.Box(low, (low + rng.exponential(size=(2, 2)) * [0, 1]).astype(dtype), dtype=dtype)
-        assert box.contains(from_unit(box, rng.uniform(-1, 1, 4)))
-        np.testing.assert_array_equal(from_unit(box, [-1] * 4), box.low)
-        np.testing.assert_array_equal(from_unit(box, [1] * 4), box.high)
+        assert box.contains(unit_scaling(box)(rng.uniform(-1, 1, 4)))
+        np.testing.assert_array_equal(unit_scaling(box)([-1] * 4), box.low)
+        np.testing.assert_array_equal(unit_scaling(box)([1] * 4), box.high)
 
 
 def test_episodes_of_one_step():

@@ -79,6 +79,7 @@ class Run(Generic[StateT]):
         self._tracker: Tracker | None = None
         self._last_evaluation: tuple[int, list[float], dict[str, float]] | None = None
         self._new_files: set[str] = set()
+        self._unread: list[tuple[int, dict[str, Any]]] = []  # steps and metrics that `log` has not looked at
         self._step_under_way, self._has_second_env = 0, False
 
     def __enter__(self) -> "Run[StateT]":
@@ -97,6 +98,10 @@ class Run(Generic[StateT]):
                 for name in self._new_files:  # so that the same command can follow once the env is mended
                     (self.dir / name).unlink()
         if isinstance(error, NotFiniteError):
+            try:  # a loss that broke first says more than the action that it spoilt
+                self._check_unread()
+            except NotFiniteError as cause:
+                error = cause
             kept = "" if self._saved_step is None else f"; the checkpoint of step {self._saved_step} is kept"
             raise UserError(f"{error} at step {self._step_under_way}{kept}") from error
 
@@ -135,15 +140,15 @@ class Run(Generic[StateT]):
         return self._at.step, state
 
     def log(self, step: int, metrics: Mapping[str, Any], every: int = 1) -> None:
-        """Stop the run if a metric is NaN or infinite. Write the metrics once in `every` steps."""
-        values = {tag: float(value) for tag, value in metrics.items()}
-        broken = [f"{tag} is {value}" for tag, value in values.items() if not math.isfinite(value)]
-        if broken:
-            self._step_under_way = step
-            raise NotFiniteError(", ".join(sorted(broken, key=lambda text: "loss " not in text)))
+        """Write the metrics once in `every` steps. A NaN or an infinity in any of them stops the run.
+
+        They are looked at only when some are written, or the run saves, so that a GPU is not waited for in between.
+        """
         logged_at = self._at.logged_at
-        due = {tag: value for tag, value in values.items() if step // every > logged_at.get(tag, -every) // every}
-        if due:
+        self._unread.append((step, dict(metrics)))
+        if tags := [tag for tag in metrics if step // every > logged_at.get(tag, -every) // every]:
+            self._check_unread()
+            due = {tag: float(metrics[tag]) for tag in tags}
             if logged_at.get("charts/SPS", -1) < step:
                 due["charts/SPS"] = int(step / self._seconds())
             logged_at.update(dict.fromkeys(due, step))
@@ -218,6 +223,13 @@ class Run(Generic[StateT]):
             hub.upload(self._repo_id, self.dir, self.args, self._script, returns, video)
         return results
 
+    def _check_unread(self) -> None:
+        unread, self._unread = self._unread, []
+        for step, metrics in unread:
+            if broken := [f"{tag} is {float(value)}" for tag, value in metrics.items() if not math.isfinite(value)]:
+                self._step_under_way = step
+                raise NotFiniteError(", ".join(sorted(broken, key=lambda text: "loss " not in text)))
+
     def _check_second_env(self) -> None:
         """Before training: can an evaluation's env be open beside training's? Tried only if the run needs that."""
         periodic = passes_multiple(self._at.step, self._last_step, self._flags.eval_frequency)
@@ -267,6 +279,7 @@ class Run(Generic[StateT]):
         folder.write_json(self.dir / folder.CONFIG, self._config)
 
     def _write_model(self, name: str, state: StateT) -> None:
+        self._check_unread()
         checkpoint.check_no_nan(state)
         model, checksums = self._save_model(state), self._config.get("checksums", {})
         # First, and beside the earlier ones, so that a kill in between leaves no sound model suspect.
@@ -288,6 +301,7 @@ class Run(Generic[StateT]):
         return tree["state"]
 
     def _save(self, state: StateT) -> None:
+        self._check_unread()
         checkpoint.check_no_nan(state)
         self._at.seconds, self._at.log_sizes = self._seconds(), self._events.sizes()
         position = dataclasses.asdict(self._at)
