@@ -90,6 +90,7 @@ class Args:
     checkpoint_frequency: Count = 25_000  # env steps between checkpoints; 0 saves only on a signal and at the end
     init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
     eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
@@ -294,6 +295,12 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
     return lambda obs: act(state.actor, obs, rng=None)
 
 
+def greedy_rows(actor: Actor, obs: Tensor) -> Tensor:
+    """The same in PyTorch alone, for --export, which checks that the two agree."""
+    log_pi, mean, _ = actor(obs)
+    return torch.cat([log_pi.argmax(-1, keepdim=True).float(), mean.tanh()], dim=-1)
+
+
 def updates_by(step: int, args: Args) -> int:
     """The number of the last update by the end of `step`. Those of the warm-up count, though none is made."""
     return int(max(step, args.learning_starts) * args.updates_per_step)
@@ -378,7 +385,7 @@ def main() -> None:
     if args.evaluate:
         with build_env(args) as env:
             state = load_model(init_state(args, env), args.evaluate)
-        Evaluator(args, build_env, greedy).report(state, __file__)
+        Evaluator(args, build_env, greedy).report(state, __file__, partial(greedy_rows, state.actor.cpu()))
     else:
         train(args)
 

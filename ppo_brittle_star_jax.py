@@ -90,6 +90,7 @@ class Args:
     checkpoint_frequency: Count = 250_000  # env steps between checkpoints; 0 saves only on a signal and at the end
     init_from: str | None = None  # start from the networks and env of this run or model file
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
@@ -290,7 +291,7 @@ def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, noise: Any,
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
-    return lambda obs: np.asarray(act(state.actor, state.obs_moments, obs, 0.0, args))
+    return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, 0.0, args))
 
 
 def train(args: Args) -> dict[str, Any]:

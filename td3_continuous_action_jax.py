@@ -94,6 +94,7 @@ class Args:
     checkpoint_frequency: Count = 100_000  # env steps between checkpoints; 0 saves only on a signal and at the end
     init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
@@ -284,7 +285,7 @@ def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, args: Args)
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
-    return lambda obs: np.asarray(act(state.actor, state.obs_moments, obs, args))
+    return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, args))
 
 
 def updates_by(step: int, args: Args) -> int:

@@ -5,10 +5,9 @@ Li, Hu, Xu, Liu, Zhan and Zhang, "PROTO: Iterative Policy Regularized Offline-to
     python td3_offline2online_jax.py --dataset D4RL/door/human-v2 --download-dataset
 
 Against a dip at the hand-over, the actor waits while the critics learn its value, and half of each batch stays
-offline. docs/offline-to-online.md has the flags for the paper's exact behaviour.
+offline. docs/offline-to-online.md has the paper's exact flags, and docs/from-a-log.md the way without any env.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ import numpy as np
 import optax
 
 from evals.policy import Evaluator
+from evals.value import estimate_values
 from utils.buffer import Batch, ReplayBuffer, join
 from utils.datasets import Dataset, with_dataset_settings
 from utils.errors import plain_errors
@@ -41,19 +41,21 @@ MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_dims", "layernorm", "normalize
 
 @dataclass(frozen=True)
 class Args:
-    dataset: str = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder
+    dataset: str = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder; see rl-import
     download_dataset: bool = False  # fetch a Minari id that is not on this machine
-    env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the one that the dataset names
+    env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the dataset's, or none: offline only
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
     wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
     workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
+    action_range: tuple[Finite, ...] = keyword(())  # lowest actions, then highest; by default the env's, or the log's
+    holdout: ProperFraction | None = keyword(None)  # share of the data kept to judge by; by default 0.1 without an env
     offline_steps: Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
     total_timesteps: Count = 100_000  # env steps that follow them
     batch_size: PositiveInt = 256  # transitions per gradient step
     gamma: Fraction = 0.99  # discount per step
-    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1000 / the data's return range
+    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1 / their spread in the data
     reward_shift: Finite = 0.0  # added to each reward after that
     normalize_obs: bool = True  # standardise observations by the dataset's mean and variance
     hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # widths of the ReLU layers in every network
@@ -91,6 +93,7 @@ class Args:
     checkpoint_frequency: Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
     init_from: str | None = None  # start from this run folder's offline result, or from this model file
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
+    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 5000  # steps between greedy evaluations; 0 evaluates only at the hand-over and at the end
@@ -106,12 +109,12 @@ class Args:
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors, and each action dimension spans [-1, 1]."""
-    scores, wrappers = args.reference_scores, args.wrappers
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, reference_scores=scores, wrappers=wrappers)
+    further: Any = dict(reference_scores=args.reference_scores, wrappers=args.wrappers, action_range=args.action_range)
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, **further)
 
 
 def mlp(x: jax.Array, sizes: tuple[int, ...], layernorm: bool, dropout_rate: float = 0.0) -> jax.Array:
-    dense = partial(nn.Dense, kernel_init=nn.initializers.orthogonal(math.sqrt(2)))
+    dense = partial(nn.Dense, kernel_init=nn.initializers.orthogonal(2**0.5))
     for size in sizes[:-1]:
         x = dense(size)(x)
         x = nn.Dropout(dropout_rate, deterministic=False)(nn.relu(nn.LayerNorm()(x) if layernorm else x))
@@ -283,6 +286,14 @@ def offline_update(state: State, batches: Batch, progress: np.ndarray, args: Arg
     return state, jax.tree.map(jnp.mean, metrics)
 
 
+@partial(jax.jit, static_argnames="args")
+def held_out_losses(state: State, batch: Batch, args: Args) -> dict[str, jax.Array]:
+    batch = prepare(state, batch, args)
+    td_error = critic_loss(state.critics, batch, state_value(state.value, batch.next_obs, args), args)[0]
+    distance = jnp.mean((policy_action(state.actor, batch.obs, args) - batch.action) ** 2)
+    return {"holdout/td_error": td_error, "holdout/action_distance": distance}
+
+
 def hand_over(state: State, args: Args) -> State:
     """The anchor starts at the offline actor, and the actor's Adam starts afresh."""
     fresh = optax.adam(args.actor_lr).init(state.actor)
@@ -322,7 +333,7 @@ def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, args: Args)
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
-    return lambda obs: np.asarray(act(state.actor, state.obs_moments, obs, args))
+    return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, args))
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -330,36 +341,34 @@ def train(args: Args) -> dict[str, Any]:
     args = with_dataset_settings(args)
     evaluator = Evaluator(args, build_env, greedy)
     envs = make_envs(args, build_env, first_seed=args.seed)
-    dataset = Dataset(args.dataset, envs.first)
+    dataset = Dataset(args.dataset, envs.first, args.holdout)
     buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
-    spread = max(np.ptp(dataset.returns), abs(dataset.returns.mean()) / 4)  # an expert's returns are nearly equal
-    obs_moments = dataset.obs_moments() if args.normalize_obs else None
-    state = init_state(args, envs.first)
-    state = state._replace(obs_moments=obs_moments, reward_scale=jnp.float32(1000 / (spread or 1000)))
+    mean, spread = dataset.reward_moments()  # an expert's rewards are nearly equal, so the spread has a floor
+    state = init_state(args, envs.first)._replace(reward_scale=jnp.float32(1 / (max(spread, abs(mean) / 4) or 1)))
+    state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know
     state = state._replace(reward_scale=jnp.float32(args.reward_scale or state.reward_scale))
-    print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
 
     with envs, Run(args, __file__, partial(save_model, args=args), evaluator, offline_steps=args.offline_steps) as run:
-        step, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
-        while step < args.offline_steps:
-            progress = np.arange(step, min(step + UPDATES_PER_CALL, args.offline_steps)) / args.offline_steps
+        steps_done, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
+        print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
+        while steps_done < args.offline_steps:
+            progress = np.array(range(steps_done, args.offline_steps)[:UPDATES_PER_CALL]) / args.offline_steps
             batches = dataset.sample(rng, (len(progress), args.batch_size))
             state, metrics = offline_update(state, batches, progress, args)
-            step += len(progress)
-            run.log(step, metrics)
-            run.evaluate_if_due(step, state)
-            run.checkpoint_if_due(step, state)
+            steps_done += len(progress)
+            run.log(steps_done, metrics | (held_out_losses(state, dataset.held_out, args) if args.holdout else {}))
+            run.evaluate_if_due(steps_done, state)
+            run.checkpoint_if_due(steps_done, state)
 
-        if step == args.offline_steps:
+        if steps_done == args.offline_steps:
             state = hand_over(state, args)
-            run.milestone(step, state, OFFLINE_RESULT)
+            run.milestone(steps_done, state, OFFLINE_RESULT)
 
-        steps_done, last_step = step, args.offline_steps + args.total_timesteps
-        for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
+        for step in range(steps_done + args.num_envs, args.offline_steps + args.total_timesteps + 1, args.num_envs):
             obs, noise = envs.current_obs, rng.normal(0, args.noise_scale, (args.num_envs, envs.action_size))
             actions = np.clip(greedy(state, args, envs.first)(obs) + noise.clip(-args.max_noise, args.max_noise), -1, 1)
 
@@ -378,7 +387,7 @@ def train(args: Args) -> dict[str, Any]:
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)
-        return run.finish(state)
+        return run.finish(state, partial(estimate_values, dataset, greedy(state, args, envs.first), args.gamma))
 
 
 def model_of(state: State) -> list:
@@ -408,7 +417,7 @@ def load_policy(path: str | Path, **overrides: Any) -> Policy:
 
 @plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, aliases=ALIASES, with_init_from={"offline_steps": 0})
+    args = parse_args(Args, model_settings, None, ALIASES, {"offline_steps": 0}, complete=with_dataset_settings)
     if args.evaluate:
         with build_env(args) as env:
             state = load_model(init_state(args, env), args.evaluate)

@@ -9,6 +9,8 @@ register("ProbeTerminal-v0", "envs.probes:TerminalProbe")
 register("ProbeLastObservation-v0", "envs.probes:LastObservationProbe")
 register("ProbeReach-v0", "envs.probes:ReachProbe")
 register("ProbeChoice-v0", "envs.probes:ChoiceProbe")
+register("NoEnv-v0", "envs.logged:LoggedSpaces")
+register("HeatedTank-v0", "envs.tank:TankEnv", max_episode_steps=1000)
 register("Goal-v0", "envs.goal:GoalEnv")
 register("Platform-v0", "envs.platform:PlatformEnv", max_episode_steps=200)
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from envs.logged import NO_ENV
+from evals.export import check_export, export
 from evals.recording import Recording
 from evals.video import Camera, check_rendering
 from utils import folder
@@ -38,6 +40,10 @@ class Evaluator:
         self._build_env = lambda render_mode: checked(build_env(args, render_mode))
         self._films = self._flags.capture_video or self._flags.upload_model
         self._warned_of_cap = False
+        if self._flags.export:
+            check_export(Path(self._flags.export))
+        if self._flags.evaluate and args.env_id == NO_ENV and (self._films or not self._flags.export):
+            raise UserError("this model was trained without an env; give --env-id to play it, or only --export FILE")
         self._recording = Recording(self._flags) if self._flags.evaluate and self._flags.record_dataset else None
         if self._films:
             try:
@@ -57,8 +63,11 @@ class Evaluator:
             except Exception as error:
                 return error
             with env:
-                if step:
-                    env.step(np.zeros(env.action_size))
+                try:
+                    if step:
+                        env.step(np.zeros(env.action_size))
+                except NotImplementedError as error:
+                    raise UserError(f"the env cannot step; to train without it, give --env-id {NO_ENV}") from error
         return None
 
     def play(self, state: Any, video: Path) -> Generator[dict[str, Any], None, None]:
@@ -76,11 +85,19 @@ class Evaluator:
                 except NotFiniteError as error:
                     raise NotFiniteError(f"in evaluation, {error}") from error
 
-    def report(self, state: Any, script: str | Path) -> None:
-        """`--evaluate`: play the loaded state and print the result as JSON. The run's folder is only read."""
+    def report(self, state: Any, script: str | Path, torch_policy: Any = None) -> None:
+        """`--evaluate`: play the loaded state and print the result as JSON. The run's folder is only read.
+
+        For `--export`, a PyTorch script gives its greedy policy as a function on batches of tensors.
+        """
         args, path = self.args, Path(self._flags.evaluate)
         folder.warn_if_edited(path, Path(script))
         repo_id = hub.repository(args) if self._flags.upload_model else None
+        if self._flags.export:
+            with self._build_env(None) as env:
+                export(Path(self._flags.export), env, self._greedy(state, args, env), torch_policy)
+            if args.env_id == NO_ENV or not self._flags.eval_episodes:
+                return
         video = Path("videos", f"{folder.default_path(self._flags, time.time_ns()).name}.mp4")
         returns, means = summarize(list(self.play(state, video)))
         if self._recording:

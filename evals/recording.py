@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import json
-import shutil
-import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -12,8 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import WrapperSpec
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from utils.errors import UserError, require_extra
-from utils.folder import writing
+from utils.datasets.storing import free_path, new_dataset
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
 from wrappers.make import Policy
@@ -52,20 +49,8 @@ class Recording:
     """Refuses a malformed or taken id at once, before any episode is played."""
 
     def __init__(self, args: Any) -> None:
-        require_extra("offline", "minari", "h5py", "PIL")
-        from minari.dataset.minari_dataset import parse_dataset_id
-        from minari.storage.datasets_root_dir import get_dataset_path
-
         self.args, self.id = args, args.record_dataset
-        try:
-            parse_dataset_id(self.id)
-        except (ValueError, TypeError):
-            raise UserError(f"--record-dataset takes an id such as hopper/mine-v0, not {self.id!r}") from None
-        try:
-            self.path = get_dataset_path(self.id)
-        except OSError as error:
-            raise UserError(f"cannot write {error.filename}: {error.strerror}; set MINARI_DATASETS_PATH") from error
-        self._check_free()
+        self.path = free_path(self.id, "--record-dataset")
         self.episodes: list[dict[str, list]] = []
 
     def tap(self, env: Episodes, policy: Policy) -> Policy:
@@ -76,8 +61,6 @@ class Recording:
         return lambda obs: np.clip(policy(obs) + rng.normal(0, self.args.record_noise, env.action_size), -1, 1)
 
     def write(self) -> None:
-        import minari
-
         env, spec = self.given, self.given.spec
         assert spec
         if callable(spec.entry_point):  # a spec is stored as JSON
@@ -88,31 +71,14 @@ class Recording:
         described.observation_space, described.action_space = env.observation_space, env.action_space
         described.spec = spec
         description = f"{self.args.exp_name} on {spec.id}, with action noise of {self.args.record_noise} half-widths"
-        self._check_free()
-        try:
-            with writing(self.path, "set MINARI_DATASETS_PATH"), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Minari asks for an author, an address and a link
-                dataset = minari.create_dataset_from_buffers(
-                    self.id,
-                    [],
-                    described,
-                    algorithm_name=self.args.exp_name,
-                    description=description,
-                    jpeg_encoding=False,
-                )
-                dataset.update_dataset_from_buffer([self._buffer(episode) for episode in self.episodes])
-                if module := self.args.env_id.rpartition(":")[0]:  # importing it registers the id
-                    dataset.storage.update_metadata({"env_module": module})
-                if self.args.wrappers:
-                    dataset.storage.update_metadata({"wrappers": list(self.args.wrappers)})
-        except BaseException:
-            shutil.rmtree(self.path, ignore_errors=True)  # half a dataset would hold on to the id
-            raise
+        about = {"env": described, "algorithm_name": self.args.exp_name, "description": description}
+        with new_dataset(self.id, "--record-dataset", **about) as dataset:
+            dataset.update_dataset_from_buffer([self._buffer(episode) for episode in self.episodes])
+            if module := self.args.env_id.rpartition(":")[0]:  # importing it registers the id
+                dataset.storage.update_metadata({"env_module": module})
+            if self.args.wrappers:
+                dataset.storage.update_metadata({"wrappers": list(self.args.wrappers)})
         print(f"recorded {dataset.total_episodes} episodes, {dataset.total_steps} steps, as {self.id} in {self.path}")
-
-    def _check_free(self) -> None:
-        if self.path.exists():
-            raise UserError(f"the dataset {self.id} exists already, in {self.path}; choose another name or version")
 
     def _buffer(self, episode: dict[str, list]) -> Any:
         from minari.data_collector import EpisodeBuffer

@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+import gymnasium as gym
+
 from utils.errors import UserError
 
 
@@ -20,6 +22,11 @@ def import_module(module: str, example: str = "my_module:Name-v0") -> ModuleType
         if not f"{module}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports failed
             raise
         raise UserError(f"no module {module!r} in this folder or installed; write {example}, without .py") from error
+
+
+def wrapper_classes(module: ModuleType) -> dict[str, type]:
+    classes = {name: kind for name, kind in vars(module).items() if isinstance(kind, type)}
+    return {name: kind for name, kind in classes.items() if issubclass(kind, gym.Wrapper)}
 
 
 def vet_import(module: str, folder: Path, to_allow: str) -> None:

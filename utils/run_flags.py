@@ -21,6 +21,7 @@ DEFAULTS: dict[str, Any] = {
     "checkpoint_frequency": 100_000,
     "init_from": None,
     "evaluate": None,
+    "export": None,
     "record_dataset": None,
     "record_noise": 0.0,
     "eval_frequency": 0,
@@ -44,6 +45,7 @@ STEERING_FLAGS = frozenset(
     {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
     | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
     | {"cuda", "compile", "threads", "workers", "backend", "download_dataset", "record_dataset", "record_noise"}
+    | {"export"}
 )
 
 # These shape what a run learns, but not what its weights mean. Any other flag, such as a copy's own, may.
@@ -61,8 +63,10 @@ TRAINING_GROUPS = [
     {"dataset", "reference_scores", "offline_steps", "reward_scale", "actor_lr", "critic_lr", "value_lr", "vanilla"}
     | {"expectile", "loss_temp", "max_clip", "double_q", "dropout_rate", "opt_decay_schedule", "critic_warmup"}
     | {"symmetric", "preload", "noise_scale", "max_noise", "double_q_online", "update_freq", "lmbda", "tau_actor"}
-    | {"temp_online", "decay_speed", "min_temp_online", "entropy_backup"},
+    | {"temp_online", "decay_speed", "min_temp_online", "entropy_backup", "holdout"},
 ]
+# A model keeps these only if they are set, so that it has the bytes, and TD3's the layout, that it would without them.
+OPTIONAL_FLAGS = ("wrappers", "action_range")
 
 
 def run_flags(args: Any) -> Any:
@@ -83,8 +87,7 @@ def settings_of(args: Any, names: Sequence[str] = ()) -> dict[str, Any]:
     """The flags that a model file keeps: `names`, and every flag that is not known to leave its meaning alone."""
     flags = dataclasses.asdict(args)
     kept = {name: flags[name] for name in (*names, *model_flags(flags)) if name in flags}
-    if not kept.get("wrappers"):  # so that TD3's file can have CleanRL's layout
-        kept.pop("wrappers", None)
+    kept = {name: value for name, value in kept.items() if value or name not in OPTIONAL_FLAGS}
     return {name: frozen(value) for name, value in json.loads(json.dumps(kept, default=str)).items()}
 
 

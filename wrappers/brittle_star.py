@@ -5,7 +5,8 @@ others are counted from there, and every vector is given in that arm's frame. On
 five directions. A body with unequal arms keeps its own numbering.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
@@ -21,7 +22,7 @@ from utils.run_flags import run_flags
 from wrappers.episodes import Episodes, Steps, check_finite
 from wrappers.layers import layers
 from wrappers.make import Wrap, make_env, make_given
-from wrappers.spaces import FlatObservation, UnitAction
+from wrappers.spaces import FlatObservation, UnitAction, scaled_in_graph
 
 ARM_DIRECTIONS = np.exp(2j * np.pi * np.arange(ARMS) / ARMS)  # vectors in the plane are complex numbers, x + iy
 
@@ -32,6 +33,7 @@ class OwnView:
     def __init__(self, env: BrittleStarEnv | BrittleStarVectorEnv) -> None:
         self.task, self.arms = env.task, np.array(env.body.arms)
         self.segments = int(self.arms.sum())
+        self.sizes = [2 * self.segments] * 2 + [4 * self.segments, 3, 3, 3, 3, self.segments]  # all but the goal's
         self.symmetric = len(set(env.body.arms)) == 1
         self.arm_of_base = np.flatnonzero(self.arms)
         self.bases = (np.cumsum(self.arms) - self.arms)[self.arm_of_base]  # each arm's first segment
@@ -42,8 +44,7 @@ class OwnView:
 
     def observe(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The features, and the leading arms that `command` needs."""
-        sizes = [2 * self.segments] * 2 + [4 * self.segments, 3, 3, 3, 3, self.segments]
-        angles, speeds, _, position, rotation, velocity, spin, touch, goal = np.split(obs, np.cumsum(sizes), axis=1)
+        angles, speeds, _, position, rotation, velocity, spin, touch, goal = np.split(obs, np.cumsum(self.sizes), 1)
         roll, pitch, yaw = rotation.T
         to_body = np.exp(-1j * yaw)
 
@@ -70,6 +71,52 @@ class OwnView:
         unit = np.clip(renumber(actions, -lead), -1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        """`observe`, the policy and `command` as one function that ONNX can hold: it has no complex numbers."""
+        ends = np.cumsum([0, *self.sizes]).tolist()
+        cosines, sines = (np.float32(part(ARM_DIRECTIONS))[None] for part in (np.real, np.imag))
+
+        def turned_back(x: Any, y: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
+            return x * cos + y * sin, y * cos - x * sin
+
+        def renumbered(values: Any, is_lead: Any, sign: int) -> Any:
+            width = values.shape[1]
+            turns = (np.roll(np.eye(width, dtype=np.float32), sign * arm * (width // ARMS), 0) for arm in range(ARMS))
+            return sum(is_lead[:, arm : arm + 1] * (values @ turn) for arm, turn in enumerate(turns))
+
+        def graph(obs: Any) -> Any:
+            angles, speeds, _, position, rotation, velocity, spin, touch = (obs[:, a:b] for a, b in pairwise(ends))
+            goal, roll, pitch, yaw = obs[:, ends[-1] :], rotation[:, :1], rotation[:, 1:2], rotation[:, 2:]
+            way, moving, turning = (
+                turned_back(vector[:, :1], vector[:, 1:2], xp.cos(yaw), xp.sin(yaw))
+                for vector in (goal if self.task == "directed" else position, velocity, spin)
+            )
+            if self.task == "undirected":
+                way = way[0] + 0.1, way[1]
+            elif self.task != "directed":
+                darker = xp.concatenate(
+                    [goal[:, -1:] - goal[:, base : base + 1] for base in self.bases.tolist()], axis=1
+                )
+                way = tuple(darker @ np.float32(part(self.slope_from_bases))[:, None] for part in (np.real, np.imag))
+            size = xp.sqrt(way[0] * way[0] + way[1] * way[1])
+            way = xp.where(size > 0, way[0] / size, 1.0), xp.where(size > 0, way[1] / size, 0.0)
+            lead = xp.argmax(way[0] * cosines + way[1] * sines, axis=1) * int(self.symmetric)
+            is_lead = xp.where(lead[:, None] == np.arange(ARMS, dtype=np.int32), 1.0, 0.0)
+            up = -xp.sin(pitch), xp.sin(roll) * xp.cos(pitch)
+            x, y = (xp.concatenate(parts, axis=1) for parts in zip(way, up, moving, turning, strict=True))
+            limbs = [renumbered(values, is_lead, 1) for values in (angles, speeds, xp.tanh(touch))]
+            disk = [
+                *turned_back(x, y, is_lead @ cosines.T, is_lead @ sines.T),
+                position[:, 2:],
+                velocity[:, 2:],
+                spin[:, 2:],
+            ]
+            disk += [xp.minimum(goal[:, 2:], 1.0)] if self.task == "directed" else []
+            unit = renumbered(policy(xp.concatenate([*limbs, *disk], axis=1)), is_lead, -1)
+            return scaled_in_graph(spaces.Box(self.low, self.high, dtype=np.float64), unit, xp)
+
+        return graph
+
 
 def planar(vectors: np.ndarray) -> np.ndarray:
     return vectors[:, 0] + 1j * vectors[:, 1]
@@ -92,6 +139,9 @@ class OwnObservation(gym.ObservationWrapper):
         features, self.lead = self.view.observe(observation[None])
         return features[0]
 
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        return self.view.in_graph(policy, xp)
+
     def state_dict(self) -> dict[str, Any]:
         return {"lead": self.lead}
 
@@ -109,6 +159,9 @@ class OwnAction(gym.ActionWrapper):
 
     def action(self, action: Any) -> np.ndarray:
         return self.senses.view.command(np.asarray(action)[None], self.senses.lead)[0]
+
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        return policy  # the observation's layer does both, since it knows the leading arm
 
     def faster_batch(self, env: Episodes, flags: Any, seeds: list[int]) -> "StarBatch | None":
         """Many of `env` on threads or MJX, if it has the project's layers and no others."""

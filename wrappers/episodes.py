@@ -23,7 +23,7 @@ from wrappers.layers import (
     may_remember,
     wrapper_states,
 )
-from wrappers.spaces import FlatObservation, parts_of
+from wrappers.spaces import FlatObservation, UnitAction, parts_of
 
 REPLAY_LIMIT = 10_000  # steps of one episode
 
@@ -76,6 +76,12 @@ class Episodes(gym.Wrapper):
         """Where each entry of a Dict or Tuple observation lies in the flat vector."""
         flattening = next(layer for layer in layers(self) if isinstance(layer, FlatObservation))
         return parts_of(flattening.given_space)
+
+    @property
+    def action_box(self) -> Any:
+        """The env's own actions for which [-1, 1] stands."""
+        scaled = (layer.box for layer in layers(self, above=self.given) if isinstance(layer, UnitAction))
+        return next(scaled, self.given.action_space)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         with self.generators:

@@ -1,6 +1,8 @@
 """The observation wrappers that published results on Goal and Platform use."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +29,17 @@ class GoalObservation(gym.ObservationWrapper):
             shadow = ball_y + (LENGTH - ball_x) * (keeper_y - ball_y) / (keeper_x - ball_x)
         return np.append(observation, [math.cos(angle), math.sin(angle), min(max(shadow, -POST), 2 * POST)])
 
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        def graph(obs: Any) -> Any:
+            across, along = obs[:, 10:11] - obs[:, 5:6], obs[:, 11:12] - obs[:, 6:7]  # from the keeper to the ball
+            distance = xp.sqrt(across * across + along * along)
+            shadow = xp.clip(obs[:, 11:12] + (LENGTH - obs[:, 10:11]) * along / across, -POST, 2 * POST)
+            shadow = xp.where(across == 0, xp.where(along > 0, -POST, POST), shadow)
+            cos, sin = xp.where(distance > 0, across / distance, 1.0), xp.where(distance > 0, along / distance, 0.0)
+            return policy(xp.concatenate([obs, cos, sin, shadow], axis=1))
+
+        return graph
+
 
 class ScaledState(gym.ObservationWrapper):
     """Maps the env's `nominal_low` and `nominal_high` to -1 and 1, without clipping."""
@@ -40,3 +53,7 @@ class ScaledState(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return 2 * (observation - self.low) / (self.high - self.low) - 1
+
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        low, span = (xp.asarray(np.float32(values)) for values in (self.low, self.high - self.low))
+        return lambda obs: policy(2 * (obs - low) / span - 1)

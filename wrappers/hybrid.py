@@ -1,5 +1,6 @@
 """Wrappers for parameterised actions: a Discrete choice, and one Box of parameters for each choice."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from envs.goal import GoalEnv
 from utils.errors import UserError
 from wrappers.goal import GoalObservation, ScaledState
-from wrappers.spaces import check_bounded, unit_scaling
+from wrappers.spaces import check_bounded, scaled_in_graph, unit_scaling
 
 
 def choice_and_boxes(space: gym.Space) -> tuple[spaces.Discrete, tuple[Any, ...]]:
@@ -38,6 +39,9 @@ class FlattenedAction(gym.ActionWrapper):
     def action(self, action: Any) -> tuple:
         return action[0], tuple(action[1:])
 
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        return policy
+
 
 class ScaledAction(gym.ActionWrapper):
     """Takes (k, p_0, p_1, ...) with every parameter in [-1, 1]. It does not clip."""
@@ -52,6 +56,14 @@ class ScaledAction(gym.ActionWrapper):
 
     def action(self, action: Any) -> tuple:
         return action[0], *(scale(unit) for scale, unit in zip(self.scales, action[1:], strict=True))
+
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        def graph(obs: Any) -> tuple:
+            (choice, unit), ends = policy(obs), np.cumsum([0, *(box.low.size for box in self.boxes)]).tolist()
+            parts = [scaled_in_graph(box, unit[:, ends[k] : ends[k + 1]], xp) for k, box in enumerate(self.boxes)]
+            return choice, xp.concatenate(parts, axis=1)
+
+        return graph
 
 
 class ActionRow(gym.ActionWrapper):
@@ -68,6 +80,13 @@ class ActionRow(gym.ActionWrapper):
 
     def action(self, action: np.ndarray) -> tuple:
         return int(self.choice.start + action[0]), *(action[part] for part in self.slices)
+
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        def graph(obs: Any) -> tuple:
+            rows = policy(obs)
+            return xp.asarray(rows[:, 0], dtype=xp.int32) + int(self.choice.start), rows[:, 1:]
+
+        return graph
 
 
 def hybrid_wrappers(env: gym.Env) -> gym.Env:

@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from envs.extras import MissingExtra
 from utils.errors import UserError, install_hint, warn_once
 from utils.flags.env_arguments import parse_pairs, parse_wrapper
 from utils.generators import GlobalGenerators
-from utils.imports import import_module
+from utils.imports import import_module, wrapper_classes
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
 from wrappers.spaces import FlatObservation, FreshObservation, UnitAction, is_bounded
@@ -34,12 +35,15 @@ def make_env(
     wrap: Wrap = UnitAction,
     reference_scores: Sequence[float] = (),
     wrappers: Sequence[str | Wrap] = (),
+    action_range: Sequence[float] = (),
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations.
 
     `wrappers`, as functions or spelt as for --wrappers, see the env's own spaces. `wrap` then gives it flat actions.
+    `action_range`, the lowest actions and then the highest, keeps those to a part of the env's.
     """
     GlobalGenerators.seed(seed)
+    wrap = partial(UnitAction, action_range=action_range) if action_range else wrap
     wraps = [find_wrapper(spec) if isinstance(spec, str) else spec for spec in wrappers]
     plain = make_given(env_id, env_kwargs, gym.make, **{"render_mode": render_mode} if render_mode else {})
     with ExitStack() as on_failure:
@@ -72,7 +76,7 @@ def find_wrapper(text: str) -> Wrap:
     """The wrapper that `text` spells. Only a wrapper's class is ever called, since the text may come from a file."""
     spec = parse_wrapper(text)
     home = import_module(spec.module, "my_module:Name") if spec.module else gym.wrappers
-    known = {name: kind for name, kind in vars(home).items() if inspect.isclass(kind) and issubclass(kind, gym.Wrapper)}
+    known = wrapper_classes(home)
     if spec.name not in known:
         nearest = difflib.get_close_matches(spec.name, known, n=1)
         fix = f"did you mean {nearest[0]}?" if nearest else "for a class of your own, write my_module:Name"

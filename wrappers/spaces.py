@@ -1,7 +1,8 @@
 """Wrappers that give every env the same spaces: flat float32 observations, and flat actions in [-1, 1]."""
 
 import copy
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -49,6 +50,21 @@ def parts_of(space: gym.Space) -> dict[Any, slice]:
     return {
         key: slice(end - size, end) for (key, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True)
     }
+
+
+def names_in(space: gym.Space, name: str, one_hot: bool = True) -> list[str]:
+    """A name for each number of a flattened value."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [each for key, part in _entries(space).items() for each in names_in(part, f"{name}.{key}", one_hot)]
+    size = spaces.flatdim(space) if one_hot else math.prod(space.shape or ())
+    return [name] if size == 1 else [f"{name}[{index}]" for index in range(size)]
+
+
+def scaled_in_graph(box: spaces.Box, unit: Any, xp: Any) -> Any:
+    """`unit_scaling` for a batch, with `xp` as jax.numpy or torch. Its result is (batch, numbers)."""
+    low, high = (xp.asarray(bound.ravel().astype(np.float32)) for bound in (box.low, box.high))
+    value = xp.minimum(xp.maximum((low + high) / 2 + unit * (high - low) / 2, low), high)
+    return value if np.issubdtype(box.dtype, np.floating) else xp.round(value)
 
 
 def flatten(space: gym.Space, value: Any) -> np.ndarray:
@@ -107,23 +123,45 @@ class FlatObservation(gym.ObservationWrapper):
             raise EnvFault(f"the env gave {flat.size} observed numbers, but its observation_space has {self.size}")
         return flat
 
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        """For an export: this layer around a policy for batches. The file's input is flat already."""
+        return policy
+
 
 class UnitAction(gym.ActionWrapper):
-    """Takes a vector in [-1, 1] for any bounded Box, and clips what lies outside."""
+    """Takes a vector in [-1, 1] for any bounded Box, and clips what lies outside.
+
+    `action_range`, the lowest values and then the highest, makes that stand for a part of the Box.
+    """
 
     scales_actions = True
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, action_range: Sequence[float] = ()) -> None:
         super().__init__(env)
         if not isinstance(env.action_space, spaces.Box):
             raise UserError(
                 f"this script needs continuous actions, a bounded Box, but the env has {env.action_space}; "
                 "choose another env, or hybrid_sac_goal.py for a choice with parameters"
             )
-        self.box = env.action_space
+        self.box = _part_of(env.action_space, action_range) if action_range else env.action_space
         check_bounded(self.box)
         self.scale = unit_scaling(self.box)
         self.action_space = spaces.Box(-1, 1, (self.box.low.size,), np.float32)
 
     def action(self, action: Any) -> np.ndarray:
         return self.scale(np.minimum(np.maximum(action, -1), 1))  # np.clip takes longer than a small env's step
+
+    def in_graph(self, policy: Callable, xp: Any) -> Callable:
+        return lambda obs: scaled_in_graph(self.box, policy(obs), xp)
+
+
+def _part_of(box: spaces.Box, action_range: Sequence[float]) -> spaces.Box:
+    said = f"--action-range {' '.join(f'{bound:g}' for bound in action_range)}, which a model from a log brings along,"
+    if len(action_range) != 2 * box.low.size:
+        raise UserError(f"{said} must have the env's {box.low.size} lowest and {box.low.size} highest action(s)")
+    low, high = np.reshape(action_range, (2, *box.shape))
+    slack = 1e-4 * np.maximum(abs(low), abs(high))  # for a log's rounding
+    if (low > high).any() or (low < box.low - slack).any() or (high > box.high + slack).any():
+        raise UserError(f"{said} does not lie within the env's actions, {box}; check --env-id and the units")
+    low, high = (np.asarray(np.clip(bound, box.low, box.high), box.dtype) for bound in (low, high))
+    return spaces.Box(low, high, dtype=box.dtype)  # type: ignore[arg-type]

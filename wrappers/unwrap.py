@@ -7,8 +7,10 @@ from queue import SimpleQueue
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from utils.errors import warn_once
+from utils.errors import UserError, warn_once
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
 from wrappers.spaces import FlatObservation
@@ -18,7 +20,10 @@ MAPPING_METHODS = {kind.step for kind in (gym.Wrapper, gym.ObservationWrapper, g
 
 
 def unwrap_policy(policy: Policy, env: Episodes) -> Any:
-    """From the plain env's observation to its action. Call its `reset()` when an episode starts. Closes `env`."""
+    """From the plain env's observation to its action. Call its `reset()` when an episode starts. Closes `env`.
+
+    It also takes a batch, laid out as by a vector env, unless a wrapper remembers earlier steps.
+    """
     stack = layers(env.env, above=env.plain)
     env.close()
     only_map = all(type(layer).step in MAPPING_METHODS and not _has_own_reset(layer) for layer in stack)
@@ -29,6 +34,15 @@ def _has_own_reset(layer: gym.Wrapper) -> bool:
     return type(layer).reset not in (gym.Wrapper.reset, gym.ObservationWrapper.reset, FlatObservation.reset)
 
 
+def batch_size(space: gym.Space, obs: Any) -> int | None:
+    """None for a single observation."""
+    while isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        key: Any = next(iter(space.keys())) if isinstance(space, gym.spaces.Dict) else 0
+        space, obs = space[key], obs[key]
+    shape = np.shape(obs)
+    return shape[0] if shape and shape[1:] == space.shape else None
+
+
 class MappedPolicy:
     """For wrappers that only map an observation or an action."""
 
@@ -36,6 +50,13 @@ class MappedPolicy:
         self.policy, self.stack = policy, stack
 
     def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
+        plain = self.stack[-1].env
+        if (size := batch_size(plain.observation_space, obs)) is None:
+            return self._act(obs)
+        actions = [self._act(row) for row in iterate(batch_space(plain.observation_space, size), obs)]
+        return concatenate(plain.action_space, actions, create_empty_array(plain.action_space, size))
+
+    def _act(self, obs: Any) -> Any:
         for layer in reversed(self.stack):
             obs = layer.observation(obs) if isinstance(layer, gym.ObservationWrapper) else obs
         action = self.policy(obs)
@@ -99,6 +120,8 @@ class RelayedPolicy:
         weakref.finalize(self, self.relay.sights.put, None).atexit = False
 
     def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
+        if (batch_size(self.relay.observation_space, obs) or 1) > 1:
+            raise UserError("this policy's wrappers remember earlier steps, so it takes no batch; load one per env")
         if not self.episode:
             self.episode = threading.Thread(target=self.relay.play, args=(self.policy, self.outermost), daemon=True)
             self.episode.start()

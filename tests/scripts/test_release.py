@@ -77,7 +77,12 @@ def test_a_released_run_resumes_with_todays_script_as_with_its_own(name, capsys)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [(TD3, "--normalize-obs --n-step 3 --buffer-size 150"), (SAC, ""), (PPO, "--num-envs 1"), (O2O, "")],
+    [
+        (TD3, "--normalize-obs --n-step 3 --buffer-size 150"),
+        (SAC, ""),
+        (PPO, "--num-envs 1"),
+        (O2O, "--reward-scale 0.5"),
+    ],
 )
 def test_a_released_script_trains_on_todays_helpers_and_todays_script_learns_the_same(script, flags, capsys):
     call(frozen(script), SHORT[script], flags, "--run-dir released")

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import threading
 import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -162,7 +163,7 @@ def test_what_is_no_dataset_is_refused():
     for source, said in messages.items():
         assert said in refusal(O2O, SHORT[O2O], "--dataset", source)
     assert "--dataset is needed" in refusal(O2O)
-    assert "names no env" in refusal(O2O, "--dataset", PENDULUM_DATA)
+    assert "names no env" in refusal(O2O, "--total-timesteps 5 --dataset", PENDULUM_DATA)
 
 
 def test_a_million_transitions_load_in_under_twice_their_size():
@@ -289,9 +290,10 @@ class DatasetHub(BaseHTTPRequestHandler):
 
 
 @pytest.mark.slow
-def test_a_minari_dataset_is_downloaded_on_request(tmp_path):
+def test_a_minari_dataset_is_downloaded_on_request_over_half_a_download(tmp_path):
     as_minari(*random_episodes(0))
-    Path("minari").rename("served")
+    shutil.copytree("minari", "served")
+    os.truncate("minari/test/counter-v0/data/main_data.hdf5", 3000)
     with ThreadingHTTPServer(("127.0.0.1", 0), DatasetHub) as server:
         root = Path("served/test")
         server.files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}

@@ -1,94 +1,49 @@
 """Logged transitions, checked against an env and ready to sample."""
 
-import dataclasses
 import hashlib
-import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 
+from envs.logged import LoggedSpaces
 from utils.buffer import Batch
-from utils.datasets.files import ENDINGS, Columns, home_of, import_env_of, open_minari, read_columns
+from utils.datasets.files import BLOCK, ENDINGS, Columns, read_columns
+from utils.datasets.repair import repaired
+from utils.datasets.settings import with_dataset_settings as with_dataset_settings
 from utils.errors import UserError, warn
-from utils.flags.env_arguments import parse_pairs
-from utils.flags.saved import vet_wrappers
 from utils.normalize import Moments, init_moments, update_moments
-from utils.run_flags import run_flags
 
-BLOCK = 16_384  # rows handled at once, so that no step copies a whole column
 FURTHEST_ACTION = 1.5  # in half-widths from the middle of the env's bounds; unclipped noise stays within it
-
-# Returns of a random and of an expert policy, from D4RL (Fu et al., 2020).
-D4RL_SCORES = {
-    "Hopper": (-20.272305, 3234.3),
-    "Walker2d": (1.629008, 4592.3),
-    "HalfCheetah": (-280.178953, 12135.0),
-    "Ant": (-325.6, 3879.7),
-}
-
-
-def with_dataset_settings(args: Any) -> Any:
-    """`args`, with the env, wrappers and reference scores that `args.dataset` names wherever none were given."""
-    if not args.dataset:
-        raise UserError("--dataset is needed: an HDF5 or .npz file, or a Minari id such as D4RL/door/human-v2")
-    source = Path(args.dataset).expanduser()
-    args = dataclasses.replace(args, dataset=str(source.absolute())) if source.exists() else args
-    flags = run_flags(args)
-    minari = open_minari(args.dataset, flags.download_dataset, args.env_id.rpartition(":")[0])
-    metadata = {} if minari is None else minari.storage.metadata
-    env_id, env_kwargs, wrappers = args.env_id, flags.env_kwargs, flags.wrappers
-    scores: tuple[float, ...] = ()
-
-    spec = None if minari is None else minari._eval_env_spec or minari.env_spec
-    if spec and _name(env_id or spec.id) == _name(spec.id):
-        data = Path(minari.storage.data_path)
-        if not env_id:
-            module = import_env_of(data, metadata, spec.entry_point, spec.id)
-            env_id = spec.id if spec.id in gym.registry and module == "gymnasium" else f"{module}:{spec.id}"
-        if env_id.rpartition(":")[2] == spec.id:
-            given = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
-            unset = given.keys() - parse_pairs(env_kwargs).keys()
-            env_kwargs = (
-                *(f"{key}={json.dumps(given[key])}" for key in sorted(unset) if given[key] is not None),
-                *env_kwargs,
-            )
-        if not wrappers and hasattr(args, "wrappers"):
-            wrappers = tuple(metadata.get("wrappers", ()))
-            vet_wrappers(wrappers, home_of(data))
-        if len(spec.additional_wrappers) > len(wrappers):
-            warn(f"the dataset's env had wrappers that this run lacks: {[w.name for w in spec.additional_wrappers]}")
-        scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
-    if not env_id:
-        raise UserError(f"the dataset {args.dataset} names no env; give --env-id")
-    scores = flags.reference_scores or (scores if len(scores) == 2 else D4RL_SCORES.get(_name(env_id), ()))
-    found = dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=tuple(map(float, scores)))
-    return dataclasses.replace(args, **{name: value for name, value in found.items() if hasattr(args, name)})
-
-
-def _name(env_id: str) -> str:
-    return env_id.rpartition(":")[2].rsplit("-v", 1)[0]
+STRETCH = 200  # neighbouring rows are near copies, so rows are held out in stretches
+HELD_OUT_BATCH = 1024
 
 
 class Dataset:
     """The usable transitions of `source`, with `env`'s flat observations and actions in [-1, 1]. Rewards are raw.
 
-    In a checkpoint it is a fingerprint alone, and refuses to resume if the transitions have changed.
+    A share `holdout` of them is never sampled, and `held_out` is a batch of those. In a checkpoint the dataset is a
+    fingerprint alone, and refuses to resume if the transitions have changed.
     """
 
-    def __init__(self, source: str, env: Any) -> None:
-        self.source = source
-        columns = self._checked(read_columns(source, env.given.observation_space), env)
+    def __init__(self, source: str, env: Any, holdout: float | None = None) -> None:
+        self.source, self._env, self._holdout = source, env, holdout
+        self._read(as_released=False)
+
+    def _read(self, as_released: bool) -> None:
+        source, env = self.source, self._env
+        space = None if isinstance(env.unwrapped, LoggedSpaces) else env.given.observation_space
+        columns = self._checked(read_columns(source, space, as_released), env)
+        columns = columns if as_released or "padding" in columns else repaired(columns, source)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
         self.next_obs = columns.get("next_observations")
         flags = {key: columns.pop(key)[:, 0] > 0 for key in ENDINGS if key in columns}
         self.terminated = flags["terminals"]
         padding = columns.pop("padding")[:, 0] > 0 if "padding" in columns else None
-        self._rescale_actions(env.given.action_space, padding)
+        self._rescale_actions(env.action_box, padding)
 
         if padding is not None:
             ends, usable = padding, ~padding
@@ -98,7 +53,8 @@ class Dataset:
                 ends = _with_time_limits(ends, env.given.spec.max_episode_steps if env.given.spec else None)
             # A row needs its successor, unless termination hides it. The row after an end is another episode's.
             usable = np.append(~ends[:-1], False) | self.terminated | (self.next_obs is not None)
-        self.rows = np.flatnonzero(usable)
+        self.rows = self._all_rows = np.flatnonzero(usable)
+        self.starts = np.flatnonzero(np.append(True, ends[:-1]) & usable)  # rows of `obs`
         if not len(self):
             raise UserError(f"the dataset {source} has no transition with a next observation or a termination")
         self.steps = len(self) if padding is not None else len(ends)
@@ -109,14 +65,26 @@ class Dataset:
             for column in batch[:5]:
                 digest.update(column)
         self.fingerprint = digest.hexdigest()
+        self.held_out = self._hold_out(self._holdout) if self._holdout else None
+
+    def _hold_out(self, share: float) -> Batch:
+        """Evenly spread stretches, and the same ones in every run."""
+        stretch = np.arange(len(self)) // np.clip(len(self) // 50, 1, STRETCH)
+        is_held = (stretch + 0.5) * share % 1 + share >= 1
+        held, kept = self.rows[is_held], self.rows[~is_held]
+        if not (len(held) and len(kept)):
+            raise UserError(f"{len(self)} transitions are too few for --holdout {share:g}; with 0, none is held out")
+        self.rows = kept
+        return self._transitions(held[np.linspace(0, len(held) - 1, min(len(held), HELD_OUT_BATCH)).astype(int)])
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __str__(self) -> str:
-        returns = self.returns
+        returns, usable = self.returns, len(self._all_rows)
+        held = f", {usable - len(self):,} of them held out" * (usable > len(self))
         return (
-            f"dataset: {len(returns):,} episodes, {self.steps:,} transitions ({len(self):,} usable), "
+            f"dataset: {len(returns):,} episodes, {self.steps:,} transitions ({usable:,} usable{held}), "
             f"return {returns.mean():.1f} ± {returns.std():.1f}, from {returns.min():.1f} to {returns.max():.1f}"
         )
 
@@ -125,14 +93,25 @@ class Dataset:
         return self.take(rng.integers(len(self), size=shape))
 
     def take(self, indices: np.ndarray) -> Batch:
+        return self._transitions(self.rows[indices])._replace(indices=indices)
+
+    def take_of_all(self, rng: np.random.Generator, most: int) -> Batch:
+        """Distinct transitions in a random order, held out or not."""
+        return self._transitions(rng.choice(self._all_rows, min(most, len(self._all_rows)), replace=False))
+
+    def reward_moments(self) -> tuple[float, float]:
+        """The mean and the standard deviation, over transitions."""
+        mean = sum(batch.reward.sum(dtype=np.float64) for batch in self._blocks()) / len(self)
+        return mean, math.sqrt(sum(np.square(batch.reward - mean).sum() for batch in self._blocks()) / len(self))
+
+    def _transitions(self, rows: np.ndarray) -> Batch:
         """The next observation of a terminal transition is its own observation, in every format."""
-        rows = self.rows[indices]
         obs, terminated = self.obs[rows], self.terminated[rows]
         if self.next_obs is None:
             next_obs = self.obs[rows + ~terminated]
         else:
             next_obs = np.where(terminated[..., None], obs, self.next_obs[rows])
-        return Batch(obs, self.action[rows], self.reward[rows], next_obs, terminated.astype(np.float32), indices, {})
+        return Batch(obs, self.action[rows], self.reward[rows], next_obs, terminated.astype(np.float32), None, {})
 
     def obs_moments(self) -> Moments:
         moments = init_moments(self.obs.shape[1:])
@@ -146,10 +125,15 @@ class Dataset:
         return {"fingerprint": self.fingerprint}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved["fingerprint"] == self.fingerprint:
+            return
+        with suppress(UserError):
+            self._read(as_released=True)
         if saved["fingerprint"] != self.fingerprint:
             raise UserError(
                 f"the dataset {self.source} has changed since this run began; give the old one as --dataset"
             )
+        warn(f"an earlier release misread {self.source}, and this run goes on so; a new run reads it rightly")
 
     def _blocks(self) -> Iterator[Batch]:
         for start in range(0, len(self), BLOCK):

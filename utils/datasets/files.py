@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
 import shlex
+import shutil
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +18,24 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
+from envs.logged import NO_ENV
 from envs.machine import usable_memory, used_memory
-from utils.errors import UserError, require_extra
-from utils.imports import import_module, vet_import
+from utils.errors import UserError, require_extra, warn_once
+from utils.imports import import_module, vet_import, wrapper_classes
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
-ENDINGS = ("terminals", "timeouts", "truncations", "episode_terminals")
-KEYS = tuple(dict.fromkeys((*REQUIRED, *ENDINGS, "next_observations")))
+ENDINGS = ("terminals", "timeouts", "truncations", "episode_terminals", "dones")
+RELEASED_KEYS = (*REQUIRED, "timeouts", "truncations", "episode_terminals", "next_observations")
+SPELLINGS = {
+    "observations": ("obs", "observation", "state", "states"),
+    "actions": ("action", "act", "acts"),
+    "rewards": ("reward", "rew", "rews"),
+    "terminals": ("terminal", "terminated", "terminateds", "termination", "terminations"),
+    "timeouts": ("timeout", "time_outs", "truncated", "truncateds", "truncation"),
+    "dones": ("done",),
+    "next_observations": ("next_obs", "next_observation", "next_state", "next_states", "obs_next", "new_obs", "obs2"),
+}
+BLOCK = 16_384  # rows handled at once, so that no step copies a whole column
 FILE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
 
 Columns = dict[str, np.ndarray]
@@ -65,14 +79,48 @@ def open_minari(source: str, download: bool = False, env_module: str = "") -> An
     with reading(source), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the env's packages, which making the env reports by name
         data = data or get_dataset_path(source) / "data"
-        if download and not data.exists():
-            minari.download_dataset(source)
+        if download and not _is_whole(data) and not path.exists():
+            _download(source, data.parent)
         if not data.exists():
             raise UserError(
                 f"{source} is neither a file nor a Minari dataset on this machine; --download-dataset fetches one"
             )
+        if not _is_whole(data):
+            raise UserError(f"{data} is damaged or half downloaded; with its id, --download-dataset fetches it again")
         _vet_spec(source, data, env_module)
         return minari.MinariDataset(data)
+
+
+def _is_whole(data: Path) -> bool:
+    import h5py
+
+    try:
+        if json.loads((data / "metadata.json").read_bytes()).get("data_format", "hdf5") == "hdf5":
+            h5py.File(data / "main_data.hdf5", "r").close()  # this compares the file's length with its header's
+    except (FileNotFoundError, ValueError):
+        return False
+    except OSError as error:
+        if error.errno:  # it is locked or forbidden, and may be sound
+            raise
+        return False
+    return True
+
+
+def _download(dataset_id: str, home: Path) -> None:
+    """Minari skips a dataset whose folder exists. What is there goes only once the new copy is whole."""
+    import minari
+
+    aside = home.with_name(f".{home.name}.partial")
+    if home.exists():
+        shutil.rmtree(aside, ignore_errors=True)
+        home.rename(aside)
+    try:
+        minari.download_dataset(dataset_id)
+    finally:
+        if aside.exists() and not _is_whole(home / "data"):
+            shutil.rmtree(home, ignore_errors=True)
+            aside.rename(home)
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def import_env_of(data: Path, metadata: Mapping[str, Any], entry_point: object, env_id: str) -> str:
@@ -80,6 +128,12 @@ def import_env_of(data: Path, metadata: Mapping[str, Any], entry_point: object, 
     module = metadata.get("env_module") or str(entry_point).partition(":")[0].partition(".")[0]
     if module != "gymnasium":
         vet_import(module, home_of(data), shlex.join(["--env-id", f"{module}:{env_id}"]))
+        if not find_spec(top := module.partition(".")[0]):
+            needed = shlex.join(metadata.get("requirements") or [top.replace("_", "-")])
+            raise UserError(
+                f"the dataset's env, {env_id}, needs the module {top}; install the package {needed}, "
+                f"or train offline only with --env-id {NO_ENV}"
+            )
         import_module(module)
     return module
 
@@ -101,7 +155,7 @@ def _vet_spec(source: str, data: Path, env_module: str) -> None:
         import_env_of(data, metadata, spec["entry_point"], spec["id"])
     registered = [known.entry_point for known in gym.registry.values()]
     allowed = {f"{kind.__module__}:{kind.__name__}" if isinstance(kind, type) else kind for kind in registered}
-    classes = [kind for kind in vars(gym.wrappers).values() if isinstance(kind, type) and issubclass(kind, gym.Wrapper)]
+    classes = wrapper_classes(gym.wrappers).values()
     wrappers = {wrapper["entry_point"] for wrapper in spec.get("additional_wrappers", ())}
     for name in ({spec["entry_point"]} - allowed) | (wrappers - {f"{k.__module__}:{k.__name__}" for k in classes}):
         raise UserError(
@@ -110,40 +164,70 @@ def _vet_spec(source: str, data: Path, env_module: str) -> None:
         )
 
 
-def read_columns(source: str, observation_space: gym.Space) -> Columns:
-    """`observation_space` is the env's own. It sets the order in which nested observations are flattened."""
+def read_columns(source: str, observation_space: gym.Space | None = None, as_released: bool = False) -> Columns:
+    """`observation_space` is the env's own. It sets the order in which nested observations are flattened.
+
+    `as_released` reads only the keys that format 1's runs were trained on.
+    """
     dataset = open_minari(source)
     with reading(source):
         if dataset is not None:
-            return _read_minari(source, dataset, observation_space)
+            return _read_minari(source, dataset, observation_space or dataset.observation_space)
         with open(source, "rb") as file:
             is_zip = file.read(4) == b"PK\x03\x04"
-        return _read_npz(source) if is_zip else _read_hdf5(source)
+        return (_read_npz if is_zip else _read_hdf5)(source, as_released)
 
 
-def _present(source: str, file: Mapping[str, Any]) -> list[str]:
-    if missing := [key for key in REQUIRED if key not in file]:
-        raise UserError(f"the dataset {source} lacks {', '.join(missing)}; it has {', '.join(list(file)[:12])}")
-    return [key for key in KEYS if key in file]
+def _present(source: str, file: Mapping[str, Any], as_released: bool) -> dict[str, str]:
+    """The file's own name for each key that it has."""
+    names = {key: key for key in RELEASED_KEYS if key in file}
+    for key, others in () if as_released else SPELLINGS.items():
+        if key not in names and (found := [name for name in file if name.lower() in (key, *others)]):
+            names[key] = found[0]
+    if missing := [key for key in REQUIRED if key not in names]:
+        has = ", ".join(list(file)[:12])
+        unclear = ". A done may be a time-out, so save the true ends as terminals" * ("dones" in names)
+        raise UserError(f"the dataset {source} lacks {', '.join(missing)}; it has {has}{unclear}")
+    telling = [name for name in file if re.search("trunc|time.?out|termin|next.?(obs|state)", name, re.IGNORECASE)]
+    if ignored := [name for name in telling if name not in names.values() and not as_released]:
+        warn_once(f"the dataset {source} has {', '.join(ignored)}, which is not read; see the keys in the docs")
+    return names
 
 
-def _read_npz(source: str) -> Columns:
+def _read_npz(source: str, as_released: bool) -> Columns:
     with zipfile.ZipFile(source) as archive, np.load(source, allow_pickle=False) as file:
-        keys = _present(source, file)
-        sizes = [archive.getinfo(f"{key}.npy").file_size for key in keys]
+        names = _present(source, file, as_released)
+        sizes = [archive.getinfo(f"{name}.npy").file_size for name in names.values()]
         check_room(source, sum(sizes) + max(sizes) // 2)  # one float64 array and its float32 copy meet in memory
         with np.errstate(over="ignore"):  # the infinity is then refused by its row
-            return {key: np.ascontiguousarray(file[key], np.float32) for key in keys}
+            return {key: np.ascontiguousarray(file[name], np.float32) for key, name in names.items()}
 
 
-def _read_hdf5(source: str) -> Columns:
+def _read_d3rlpy_2(source: str, file: Any) -> Columns:
+    """It has each episode's arrays under numbered names."""
+    episodes = range(int(file["num_episodes"][()]))
+    if "observations_0" not in file:
+        raise UserError(f"the dataset {source} has no episode, or observations in several parts; join those into one")
+    if file["actions_0"].dtype.kind != "f":
+        raise UserError(f"the dataset {source} has discrete actions, and this script needs continuous ones")
+    check_room(source, 8 * sum(file[f"{key}_{episode}"].size for episode in episodes for key in REQUIRED[:3]))
+    parts = {key: [np.asarray(file[f"{key}_{episode}"], np.float32) for episode in episodes] for key in REQUIRED[:3]}
+    last_rows = np.cumsum([len(rewards) for rewards in parts["rewards"]]) - 1
+    terminals, timeouts = np.zeros((2, last_rows[-1] + 1), np.float32)
+    terminals[last_rows], timeouts[last_rows] = [file[f"terminated_{episode}"][()] for episode in episodes], 1
+    return {key: np.concatenate(parts.pop(key)) for key in REQUIRED[:3]} | dict(terminals=terminals, timeouts=timeouts)
+
+
+def _read_hdf5(source: str, as_released: bool) -> Columns:
     require_extra("offline", "h5py")
     import h5py
 
     if not h5py.is_hdf5(source):
-        raise UserError(f"the dataset {source} is neither an HDF5 nor an .npz file")
+        raise UserError(f"the dataset {source} is neither an HDF5 nor an .npz file; rl-import reads a table")
     with h5py.File(source, "r") as file:
-        keys = _present(source, file)
+        if "num_episodes" in file and "columns" in file:
+            return _read_d3rlpy_2(source, file)
+        stored = {key: file[name] for key, name in _present(source, file, as_released).items()}
         if "discrete_action" in file and file["discrete_action"][()]:
             raise UserError(f"the dataset {source} has discrete actions, and this script needs continuous ones")
         if "episode_terminals" in file and "discrete_action" in file and "version" not in file:
@@ -151,16 +235,18 @@ def _read_hdf5(source: str) -> Columns:
                 f"the dataset {source} has no `version`, and early d3rlpy stored each reward one row late; "
                 "see that row i holds the reward for action i, then add the entry version = '1.0'"
             )
-        for key in keys:
-            if not isinstance(file[key], h5py.Dataset):
+        for key, array in stored.items():
+            if not isinstance(array, h5py.Dataset):
                 raise UserError(f"{key} in the dataset {source} is a group; flatten it into one array")
-        check_room(source, 4 * sum(file[key].size for key in keys))
+        check_room(source, 4 * sum(array.size for array in stored.values()))
         # HDF5 converts numbers as it reads, but not booleans.
-        arrays = {key: file[key] if file[key].dtype == bool else file[key].astype(np.float32) for key in keys}
+        arrays = {key: array if array.dtype == bool else array.astype(np.float32) for key, array in stored.items()}
         return {key: np.asarray(array[()], np.float32) for key, array in arrays.items()}
 
 
 def _read_minari(source: str, dataset: Any, observation_space: gym.Space) -> Columns:
+    if not isinstance(dataset.action_space, spaces.Box):
+        raise UserError(f"the dataset {source} has the actions {dataset.action_space}, and this script needs a Box")
     theirs, ours = _layout(dataset.observation_space), _layout(observation_space)
     if theirs != ours:
         raise UserError(f"the dataset {source} has observations of size {theirs}, but the env's have {ours}")

@@ -62,11 +62,13 @@ def parse_args(
     aliases: Mapping[str, str] | None = None,
     with_init_from: Mapping[str, Any] | None = None,
     new_weights_only: Collection[str] = (),
+    complete: Callable[[ArgsT, Collection[str]], ArgsT] | None = None,
 ) -> ArgsT:
     """Parse the command line. Exits if told to resume a finished run.
 
     `aliases` maps further flag names to fields. `with_init_from` holds the defaults that `--init-from` changes,
-    and `new_weights_only` the flags that it would leave without effect.
+    and `new_weights_only` the flags that it would leave without effect. For training, `complete` gets the result and
+    the names of the typed flags.
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
@@ -98,8 +100,8 @@ def parse_args(
         raise UserError("--resume needs --run-dir, the folder of the run to continue")
 
     if config := folder.read_config(Path(flags.run_dir)) if flags.resume else None:
-        return _resumed(args_type, typed, Path(flags.run_dir), config, implied)
-    if flags.init_from:
+        args = _resumed(args_type, typed, Path(flags.run_dir), config, implied)
+    elif flags.init_from:
         for name in set(new_weights_only) & typed.keys():
             raise UserError(
                 f"{flag(name)} is for new weights, and --init-from takes the model's; leave one of them out"
@@ -116,7 +118,7 @@ def parse_args(
             warn(f"the model overrules the preset with {' '.join(kept)}")
         vet_modules(flags.init_from, saved, args, typed)
         warn_of_differences(flags.init_from, settings, args, typed)
-    return args
+    return complete(args, typed) if complete else args
 
 
 def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str | Path, **overrides: Any) -> ArgsT:
@@ -135,11 +137,13 @@ def _refuse_idle_flags(flags: Any, typed: Collection[str]) -> None:
         raise UserError("--evaluate does not train, so it cannot go with --resume or --init-from")
     if flags.record_dataset and not flags.evaluate:
         raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
+    if flags.export and not flags.evaluate:
+        raise UserError("--export writes the model that --evaluate PATH names; add that flag")
     if flags.record_noise and not flags.record_dataset:
         raise UserError("--record-noise is the noise of a recording; add --record-dataset ID, or leave it out")
     if not flags.eval_episodes:
         for name in ("evaluate", "eval_frequency", "capture_video"):
-            if name in typed and getattr(flags, name):
+            if name in typed and getattr(flags, name) and not (name == "evaluate" and flags.export):
                 raise UserError(f"{flag(name)} needs episodes to play, and --eval-episodes is 0")
     of_training = ("run_dir", "track", "eval_frequency", "checkpoint_frequency", "num_envs", "workers")
     if flags.evaluate and (idle := [flag(name) for name in of_training if name in typed and getattr(flags, name)]):

@@ -13,7 +13,7 @@ from utils.flags.env_arguments import as_format_1_read_it, parse_pairs, parse_wr
 from utils.flags.spelling import spell
 from utils.imports import vet_import
 from utils.ranges import flag
-from utils.run_flags import STEERING_FLAGS, frozen, model_flags, run_flags
+from utils.run_flags import OPTIONAL_FLAGS, STEERING_FLAGS, frozen, model_flags, run_flags
 
 ModelSettings = Callable[[str | Path], dict[str, Any]]
 """Reads, from the model at a path, the flags that it was built with."""
@@ -55,7 +55,7 @@ def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, t
         warn(f"you overrule {spelt(changed, settings)}, which the model was trained with")
     if foreign := [name for name in settings if name not in now and settings[name] != ()]:
         warn(f"{path} was trained with {spelt(foreign, settings)}, which this script lacks")
-    unknown = [name for name in model_flags(now) if name not in (*settings, *typed, "wrappers", "env_id")]
+    unknown = [name for name in model_flags(now) if name not in (*settings, *typed, *OPTIONAL_FLAGS, "env_id")]
     if unknown := [name for name in unknown if name != "env_kwargs" or "env_id" in settings]:
         warn(f"{path} does not record {', '.join(map(flag, unknown))}; type any that was not at its default")
 

@@ -21,6 +21,7 @@ from utils.ranges import check_ranges
 from utils.run import checkpoint, hub, start
 from utils.run.console import Progress, unbreakable_output
 from utils.run.events import EventLog, markdown_table
+from utils.run.keeping import Keeper
 from utils.run.signals import StopSignals
 from utils.run.tracking import Tracker
 from utils.run_flags import run_flags
@@ -78,7 +79,7 @@ class Run(Generic[StateT]):
         self._saved_step: int | None = None
         self._tracker: Tracker | None = None
         self._last_evaluation: tuple[int, list[float], dict[str, float]] | None = None
-        self._new_files: set[str] = set()
+        self._best_name = ("best-so-far" if self._model_name == f"best{model_suffix}" else "best") + model_suffix
         self._unread: list[tuple[int, dict[str, Any]]] = []  # steps and metrics that `log` has not looked at
         self._step_under_way, self._has_second_env = 0, False
 
@@ -88,6 +89,7 @@ class Run(Generic[StateT]):
             stack.enter_context(unbreakable_output())
             self.dir = stack.enter_context(start.claim(self._flags, self._script, self._model_name))
             self._cleanup = stack.pop_all()
+        self._keeper = Keeper(self.dir, {})
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -95,7 +97,7 @@ class Run(Generic[StateT]):
             if self._tracker and not isinstance(error, KeyboardInterrupt):
                 self._tracker.finish(exit_code=int(error is not None), signalled=isinstance(error, SystemExit))
             if isinstance(error, EnvFault) and not self._at.step and self._saved_step is None:
-                for name in self._new_files:  # so that the same command can follow once the env is mended
+                for name in self._keeper.created:  # so that the same command can follow once the env is mended
                     (self.dir / name).unlink()
         if isinstance(error, NotFiniteError):
             try:  # a loss that broke first says more than the action that it spoilt
@@ -165,10 +167,14 @@ class Run(Generic[StateT]):
         self._write(step, totals | {f"info/{key}": value for key, value in numbers_in(info).items()})
         self._progress.add_return(info["episode"]["r"])
 
-    def evaluate_if_due(self, step: int, state: StateT) -> None:
+    def evaluate_if_due(self, step: int, state: StateT) -> dict[str, Any] | None:
+        """What was measured, if anything: `mean_return`, `returns`, and the means of the numbers in `info`."""
         asked_at, self._at.evaluation_asked_at = self._at.evaluation_asked_at, step
         if passes_multiple(self._resumed_at if asked_at is None else asked_at, step, self._flags.eval_frequency):
             self._evaluate_midway(step, state)
+            if self._last_evaluation and self._last_evaluation[0] == step:
+                return self._last_evaluation[2] | {"returns": list(self._last_evaluation[1])}
+        return None
 
     def checkpoint_if_due(self, step: int, state: StateT) -> None:
         """End the step. After a stop signal, this saves and exits."""
@@ -183,16 +189,19 @@ class Run(Generic[StateT]):
 
     def milestone(self, step: int, state: StateT, model_name: str) -> None:
         """Between two steps: evaluate, and keep the model as it is now under another name."""
-        self._write_model(model_name, state)
+        self._keeper.write_model(model_name, self._model(state))
         self._evaluate_midway(step, state)
         self.checkpoint_if_due(step, state)
 
-    def finish(self, state: StateT) -> dict[str, Any]:
-        """Save, close the training envs, evaluate, upload if asked, and return what `results.json` holds."""
+    def finish(self, state: StateT, estimate: Callable[[], Mapping[str, float]] | None = None) -> dict[str, Any]:
+        """Save, close the training envs, evaluate, upload if asked, and return what `results.json` holds.
+
+        `estimate` is called once all is saved. Its numbers join the results, and are logged under `eval/`.
+        """
         step = self._step_under_way = self._at.step = max(self._at.step, self._at.evaluation_asked_at or 0)
         self._progress.close()
         if self._flags.save_model:
-            self._write_model(self._model_name, state)
+            self._keeper.write_model(self._model_name, self._model(state))
         if self._saved_step != step:
             self._save(state)
         for env in (value for value in self._objects.values() if getattr(value, "is_env", False)):
@@ -205,8 +214,11 @@ class Run(Generic[StateT]):
             self._events.scalars(episode, {"eval/episodic_return": value})
             if self._tracker:
                 self._tracker.log(step, {"eval/episodic_return": value})
+        estimates = dict(estimate() if estimate else {})
+        if estimates:
+            self._write(step, {f"eval/{key}": value for key, value in estimates.items()})
         totals = {"global_step": step, "total_timesteps": self.args.total_timesteps, "seconds": self._seconds()}
-        results = means | totals | {"eval_returns": returns}
+        results = means | estimates | totals | {"eval_returns": returns}
         folder.write_json(self.dir / folder.RESULTS, results)
         self._signals.release()  # nothing is left to lose
 
@@ -214,9 +226,13 @@ class Run(Generic[StateT]):
         if returns:
             spread = f"standard deviation {pstdev(returns):.3g}, n = {len(returns)}"
             print(f"greedy return {means['mean_return']:.4g} ({spread})")
+        if estimates:
+            print(", ".join(f"{key.replace('_', ' ')} {value:.4g}" for key, value in estimates.items()))
         print(f"results, checkpoint and TensorBoard logs: {self.dir}")
         if self._flags.save_model:
             print(f"model: {self.dir / self._model_name}")
+        if best := self._keeper.config.get("best"):
+            print(f"best evaluation, {best['mean_return']:.4g} at step {best['step']}: {self.dir / self._best_name}")
         if video:
             print(f"video: {video}")
         if self._repo_id:
@@ -254,8 +270,8 @@ class Run(Generic[StateT]):
             config["wandb_id"] = self._tracker.run.id
         start.keep_script(self.dir, config, self._script, step)
         (self.dir / folder.RESULTS).unlink(missing_ok=True)  # a run that is being extended is unfinished again
-        self._config = config
-        self._note(
+        self._keeper.config = config
+        self._keeper.note(
             format_version=folder.FORMAT_VERSION,
             args=dataclasses.asdict(args) | {"run_dir": None, "resume": False},  # the folder may move
             model=self._model_name,
@@ -266,7 +282,7 @@ class Run(Generic[StateT]):
 
         self._events = EventLog(self.dir, step + 1 if step else 0, self._at.log_sizes)
         self._cleanup.callback(self._events.close)
-        self._new_files = {folder.CONFIG, *config["scripts"], self._events.path.name} - before
+        self._keeper.created = {folder.CONFIG, *config["scripts"], self._events.path.name} - before
         if self._saved_step is None:
             self._events.text("hyperparameters", markdown_table(dataclasses.asdict(args)))
         print(f"resuming {self.dir} from step {step}" if step else f"training in {self.dir} on {self._device}")
@@ -274,18 +290,10 @@ class Run(Generic[StateT]):
         self._cleanup.callback(self._progress.close)
         self._started = time.monotonic() - self._at.seconds
 
-    def _note(self, **entries: Any) -> None:
-        self._config |= entries
-        folder.write_json(self.dir / folder.CONFIG, self._config)
-
-    def _write_model(self, name: str, state: StateT) -> None:
+    def _model(self, state: StateT) -> bytes:
         self._check_unread()
         checkpoint.check_no_nan(state)
-        model, checksums = self._save_model(state), self._config.get("checksums", {})
-        # First, and beside the earlier ones, so that a kill in between leaves no sound model suspect.
-        self._note(checksums=checksums | {name: sorted({*checksums.get(name, ()), folder.checksum(model)})})
-        self._new_files |= {name} - set(os.listdir(self.dir))
-        folder.write_bytes(self.dir / name, model)
+        return self._save_model(state)
 
     def _tree(self, state: StateT) -> dict[str, Any]:
         # Leaves load in the order of their keys. The global generators come last, since replaying an env draws on them.
@@ -301,14 +309,13 @@ class Run(Generic[StateT]):
         return tree["state"]
 
     def _save(self, state: StateT) -> None:
-        self._check_unread()
-        checkpoint.check_no_nan(state)
+        model = self._model(state)
         self._at.seconds, self._at.log_sizes = self._seconds(), self._events.sizes()
         position = dataclasses.asdict(self._at)
-        checkpoint.save(self.dir / folder.CHECKPOINT, self._tree(state), position, self._save_model(state))
+        checkpoint.save(self.dir / folder.CHECKPOINT, self._tree(state), position, model)
         self._saved_step = self._at.step
-        if not self._config["checkpointed"]:
-            self._note(checkpointed=True)
+        if not self._keeper.config["checkpointed"]:
+            self._keeper.note(checkpointed=True)
 
     def _stop(self) -> SystemExit:
         assert self._signals.received
@@ -340,6 +347,8 @@ class Run(Generic[StateT]):
         if self._at.logged_at.get("eval/mean_return") != step:
             self._at.logged_at["eval/mean_return"] = step
             self._write(step, {f"eval/{key}": value for key, value in means.items() if key != "episodic_return"})
+        if self._flags.eval_frequency and self._flags.save_model:
+            self._keeper.keep_if_best(self._best_name, step, means["mean_return"], lambda: self._model(state))
         if self._tracker and self._video(step).exists():
             self._tracker.log_video(step, self._video(step))
         return True

@@ -1,0 +1,150 @@
+"""`--export`: a policy as one ONNX file, from the env's own observations to its own actions."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from envs.logged import LoggedSpaces
+from utils import folder
+from utils.errors import UserError, require_extra, warn
+from wrappers.episodes import Episodes
+from wrappers.layers import layers
+from wrappers.make import Policy
+from wrappers.spaces import FreshObservation, flatten, names_in
+from wrappers.unwrap import MappedPolicy
+
+INPUT, OPSET = "observations", 18
+TRIALS = 500  # observations on which the file is compared with the policy
+TOLERANCE, SHARE_OF_TIES = 1e-4, 0.005  # at a tie between two choices, rounding decides
+
+
+def check_export(path: Path) -> None:
+    require_extra("export", "onnx", "onnxruntime", "jax2onnx", "onnxscript")
+    if path.suffix.lower() != ".onnx" or path.is_dir():  # so that a slip cannot overwrite a model
+        raise UserError(f"--export takes a file name that ends in .onnx, not {path}")
+
+
+def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None) -> None:
+    """`policy` is the script's `greedy`. It is traced by JAX, unless there is a `torch_policy` for batches."""
+    inside = list(takewhile(lambda layer: hasattr(layer, "in_graph"), layers(env.env, above=env.plain)))
+    edge = inside[-1].env
+    outside = [type(layer).__name__ for layer in layers(edge, above=env.plain) if type(layer) is not FreshObservation]
+    seen = _observations(env, edge, policy, inside)
+    batch = np.array([flatten(edge.observation_space, obs) for obs in seen])
+    reference = MappedPolicy(policy, inside)
+    expected = np.array([_flat(reference(obs)) for obs in seen])
+
+    def with_views(graph: Callable, xp: Any) -> Callable:
+        for layer in inside:
+            graph = layer.in_graph(graph, xp)
+        return graph
+
+    outputs = ["actions"] if isinstance(edge.action_space, spaces.Box) else ["choice", "parameters"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.disable()
+        try:
+            model = (_from_torch if torch_policy else _from_jax)(with_views, torch_policy or policy, batch, outputs)
+        except Exception as error:  # both exporters have errors of many kinds
+            cause = error.__cause__ or error
+            said = f"{type(cause).__name__}: {next(iter(str(cause).strip().splitlines()), '')}"
+            fix = "" if torch_policy else "; `greedy` must use only JAX, and end in jax.device_get, not np.asarray"
+            raise UserError(f"the policy cannot be exported ({said}){fix}") from error
+        finally:
+            logging.disable(logging.NOTSET)
+
+    for key, value in _description(edge, outside).items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    content = model.SerializeToString()
+    difference = _compare(content, batch, expected)
+    with folder.writing(path, "choose another --export"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    folder.write_bytes(path, content)
+    if outside:
+        warn(
+            f"these wrappers cannot go into the graph: {', '.join(outside)}. The file takes the observations that they "
+            "give, and its actions must go through them"
+        )
+    print(f"exported {path}: {INPUT} (batch, {batch.shape[1]}) to {' and '.join(outputs)}")
+    print(f"under onnxruntime it is within {difference:.1g} of the policy, on {len(batch)} observations")
+
+
+def _observations(env: Episodes, edge: gym.Env, policy: Policy, inside: list[Any]) -> list[Any]:
+    """From the policy's own episodes, or from within the log's range."""
+    if isinstance(env.unwrapped, LoggedSpaces):
+        return [edge.observation_space.sample() for _ in range(TRIALS)]
+    tap, play = FreshObservation(edge), MappedPolicy(policy, inside)
+    seen = [tap.reset(seed=0)[0]]
+    while len(seen) < TRIALS:
+        obs, _, terminated, truncated, _ = tap.step(play(seen[-1]))
+        seen.append(tap.reset()[0] if terminated or truncated else obs)
+    return seen
+
+
+def _flat(action: Any) -> np.ndarray:
+    """Choices first, and then numbers, as the file gives them."""
+    if not isinstance(action, tuple | list | dict):
+        return np.ravel(action).astype(np.float64)
+    return np.concatenate([_flat(part) for part in (action.values() if isinstance(action, dict) else action)])
+
+
+def _from_jax(with_views: Callable, policy: Policy, batch: np.ndarray, outputs: list[str]) -> Any:
+    import jax.numpy as jnp
+    from jax2onnx import to_onnx
+
+    graph, shape = with_views(policy, jnp), ("batch", batch.shape[1])
+    return to_onnx(graph, [shape], model_name="policy", opset=OPSET, input_names=[INPUT], output_names=outputs)
+
+
+def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: list[str]) -> Any:
+    import torch
+
+    class Graph(torch.nn.Module):
+        def forward(self, observations: torch.Tensor) -> Any:
+            return with_views(policy, torch)(observations)
+
+    names: Any = {"input_names": [INPUT], "output_names": outputs, "dynamic_shapes": ({0: "batch"},)}
+    program: Any = torch.onnx.export(
+        Graph(), (torch.from_numpy(batch),), opset_version=OPSET, dynamo=True, verbose=False, **names
+    )
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return model
+
+
+def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
+    own = {key: list(getattr(edge, key, ())) for key in ("observation_names", "action_names")}
+    return {
+        "observation_names": own["observation_names"] or names_in(edge.observation_space, "observation"),
+        "action_names": own["action_names"] or names_in(edge.action_space, "action", one_hot=False),
+        "env_id": edge.unwrapped.spec.id if edge.unwrapped.spec else None,
+        "wrappers_outside": outside,
+    }
+
+
+def _compare(content: bytes, batch: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference between the file's actions and the policy's, in the env's units."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    parts = [session.run(None, {INPUT: rows}) for rows in (batch[:1], batch[1:])]
+    given = np.vstack([np.hstack([output.reshape(len(output), -1) for output in part]) for part in parts])
+    difference = np.abs(given - expected)
+    agrees = (difference <= TOLERANCE * np.abs(expected).max(0) + 1e-9).all(1)
+    if (~agrees).mean() > SHARE_OF_TIES:
+        raise UserError(
+            f"under onnxruntime, the graph differs from the policy by up to {difference.max():.3g}, so no file is "
+            "written; a policy that remembers, or draws random numbers, cannot be exported"
+        )
+    return difference[agrees].max()

@@ -1,0 +1,145 @@
+"""The flags that a dataset implies: its env with arguments and wrappers, or a stand-in if it has none."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from envs.logged import NO_ENV
+from utils import folder
+from utils.datasets.files import home_of, import_env_of, open_minari, read_columns
+from utils.errors import UserError, warn_once
+from utils.flags.env_arguments import parse_pairs
+from utils.flags.saved import flags_in, vet_wrappers
+from utils.ranges import flag
+from utils.run_flags import run_flags
+
+# Returns of a random and of an expert policy, from D4RL (Fu et al., 2020).
+D4RL_SCORES = {
+    "Hopper": (-20.272305, 3234.3),
+    "Walker2d": (1.629008, 4592.3),
+    "HalfCheetah": (-280.178953, 12135.0),
+    "Ant": (-325.6, 3879.7),
+}
+NEED_AN_ENV = ("total_timesteps", "eval_frequency", "eval_episodes", "capture_video", "upload_model", "wrappers")
+HOLDOUT_WITHOUT_ENV = 0.1
+ONLY_WATCH = ("RecordEpisodeStatistics", "RecordVideo", "HumanRendering", "RenderCollection")  # they change no step
+
+
+def with_dataset_settings(args: Any, typed: Collection[str] = ()) -> Any:
+    """`args`, with what `args.dataset` names wherever nothing was given. `typed` flags count as given in any case."""
+    if not args.dataset:
+        raise UserError("--dataset is needed: an HDF5 or .npz file, or a Minari id such as D4RL/door/human-v2")
+    source = Path(args.dataset).expanduser()
+    args = dataclasses.replace(args, dataset=str(source.absolute())) if source.exists() else args
+    flags = run_flags(args)
+    minari = open_minari(args.dataset, flags.download_dataset, args.env_id.rpartition(":")[0])
+    spec = None if minari is None else minari._eval_env_spec or minari.env_spec
+    found: dict[str, Any] = {}
+    if args.env_id == NO_ENV or not (args.env_id or spec):
+        found = _without_env(args, minari, typed)
+    elif spec and _name(args.env_id or spec.id) == _name(spec.id):
+        found = _recorded_env(args, minari, spec)
+    if (found.get("holdout") or getattr(args, "holdout", None)) and args.gamma == 1:
+        raise UserError("a value is estimated only for --gamma below 1; --holdout 0 leaves the estimate out")
+    scores = flags.reference_scores or found.get("reference_scores")
+    scores = scores or D4RL_SCORES.get(_name(found.get("env_id", args.env_id)), ())
+    found["reference_scores"] = tuple(map(float, scores))
+    return dataclasses.replace(args, **{name: value for name, value in found.items() if hasattr(args, name)})
+
+
+def _name(env_id: str) -> str:
+    return env_id.rpartition(":")[2].rsplit("-v", 1)[0]
+
+
+def _arguments(spec: EnvSpec) -> dict[str, str]:
+    given = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
+    return {key: f"{key}={json.dumps(given[key])}" for key in sorted(given) if given[key] is not None}
+
+
+def _recorded_env(args: Any, minari: Any, spec: EnvSpec) -> dict[str, Any]:
+    flags, metadata, data = run_flags(args), minari.storage.metadata, Path(minari.storage.data_path)
+    env_id, env_kwargs, wrappers = args.env_id, flags.env_kwargs, flags.wrappers
+    recorded = minari.env_spec or spec
+    if not env_id:
+        module = import_env_of(data, metadata, spec.entry_point, spec.id)
+        env_id = spec.id if spec.id in gym.registry and module == "gymnasium" else f"{module}:{spec.id}"
+    if env_id.rpartition(":")[2] == spec.id:
+        given = parse_pairs(env_kwargs)
+        env_kwargs = (*(pair for key, pair in _arguments(spec).items() if key not in given), *env_kwargs)
+        then, now = _arguments(recorded), _arguments(spec)
+        if differing := [key for key in then | now if then.get(key) != now.get(key) and key not in given]:
+            spelt = [shlex.join(pairs[key] for key in differing if key in pairs) or "none" for pairs in (now, then)]
+            warn_once(
+                f"this run uses the dataset's evaluation env, with {spelt[0]}, but the data was recorded with "
+                f"{spelt[1]}; give those as --env-kwargs to have the recorded task"
+            )
+    if recorded.id != spec.id:
+        warn_once(f"this run uses the dataset's evaluation env, {spec.id}, but the data was recorded in {recorded.id}")
+
+    had = [wrapper for wrapper in recorded.additional_wrappers if wrapper.name not in ONLY_WATCH]
+    if began := folder.read_config(Path(flags.run_dir)) if flags.resume and flags.run_dir else None:
+        wrappers = wrappers or flags_in(began).get("wrappers", ())
+    elif not wrappers and hasattr(args, "wrappers"):
+        wrappers = tuple(metadata.get("wrappers") or _respelt(had))
+        vet_wrappers(wrappers, home_of(data))
+    if len(had) > len(wrappers):
+        names = ", ".join(wrapper.name for wrapper in had)
+        warn_once(f"the dataset's env had wrappers that this run lacks ({names}), so the task may differ")
+    scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
+    return dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=scores * (len(scores) == 2))
+
+
+def _respelt(wrappers: list[Any]) -> list[str]:
+    """As for --wrappers, if they are all Gymnasium's, with known arguments and without statistics."""
+    ours = (w.entry_point.startswith("gymnasium.wrappers.") and not w.name.startswith("Normalize") for w in wrappers)
+    if not all(ours) or any(wrapper.kwargs is None for wrapper in wrappers):
+        return []
+    return [f"{w.name}({', '.join(f'{key}={value!r}' for key, value in w.kwargs.items())})" for w in wrappers]
+
+
+def _without_env(args: Any, minari: Any, typed: Collection[str]) -> dict[str, Any]:
+    if not hasattr(args, "action_range"):  # an older script cannot train without one
+        raise UserError(f"the dataset {args.dataset} names no env; give --env-id")
+    for name in NEED_AN_ENV:
+        if getattr(args, name, None) and (name in typed or getattr(args, name) != getattr(type(args), name)):
+            raise UserError(
+                f"{flag(name)} needs an env, and the dataset {args.dataset} names no env; "
+                f"give --env-id, or leave {flag(name)} out to train offline only"
+            )
+    if not args.offline_steps:
+        raise UserError("with neither an env nor --offline-steps there is nothing to do; give --env-id to go on online")
+    found: dict[str, Any] = dict(env_id=NO_ENV, total_timesteps=0, eval_frequency=0, eval_episodes=0)
+    found["holdout"] = HOLDOUT_WITHOUT_ENV if getattr(args, "holdout", None) is None else args.holdout
+    if args.env_id == NO_ENV and args.env_kwargs:  # from a run or a model
+        return found
+
+    columns, metadata = read_columns(args.dataset), {} if minari is None else minari.storage.metadata
+    steps = columns["padding"] == 0 if "padding" in columns else True
+    actions = _range(columns["actions"], steps)
+    if minari is not None and minari.action_space.is_bounded():
+        actions = [*minari.action_space.low.ravel(), *minari.action_space.high.ravel()]
+    arguments = {
+        "observation_range": _range(columns["observations"], True),
+        "action_range": args.action_range or actions,
+    }
+    arguments = {key: [float(str(np.float32(value))) for value in values] for key, values in arguments.items()}
+    arguments |= {key: metadata[key] for key in ("observation_names", "action_names") if key in metadata}
+    pairs = tuple(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in arguments.items())
+    return found | {"env_kwargs": pairs, "action_range": tuple(arguments["action_range"])}
+
+
+def _range(column: np.ndarray, rows: Any) -> list[float]:
+    """Of the finite numbers in these rows. `Dataset` refuses any other, by its place."""
+    if not column.size:
+        raise UserError("the dataset is empty")
+    column = column.reshape(len(np.atleast_1d(column)), -1)
+    counts = np.isfinite(column) & np.reshape(rows, (-1, 1))
+    bounds = [column.min(0, where=counts, initial=np.inf), column.max(0, where=counts, initial=-np.inf)]
+    return np.nan_to_num(bounds, posinf=0, neginf=0).ravel().tolist()

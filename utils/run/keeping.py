@@ -1,0 +1,33 @@
+"""A run's config and its model files, which the config vouches for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from utils import folder
+
+
+class Keeper:
+    def __init__(self, run_dir: Path, config: dict[str, Any]) -> None:
+        self.dir, self.config = run_dir, config
+        self.created: set[str] = set()  # the files that this process has added to the folder
+
+    def note(self, **entries: Any) -> None:
+        self.config |= entries
+        folder.write_json(self.dir / folder.CONFIG, self.config)
+
+    def write_model(self, name: str, model: bytes) -> None:
+        checksums = self.config.get("checksums", {})
+        # First, and beside the earlier ones, so that a kill in between leaves no sound model suspect.
+        self.note(checksums=checksums | {name: sorted({*checksums.get(name, ()), folder.checksum(model)})})
+        self.created |= set() if (self.dir / name).exists() else {name}
+        folder.write_bytes(self.dir / name, model)
+
+    def keep_if_best(self, name: str, step: int, mean_return: float, model: Callable[[], bytes]) -> None:
+        """The record is in the config, not the checkpoint, so that a resume from before it keeps the better model."""
+        path, checksums = self.dir / name, self.config.get("checksums", {})
+        if path.exists() and folder.checksum(path.read_bytes()) not in checksums.get(name, ()):
+            self.note(checksums={other: sums for other, sums in checksums.items() if other != name})  # a script's own
+        elif "best" not in self.config or mean_return > self.config["best"]["mean_return"]:
+            self.write_model(name, model())
+            self.note(best={"step": step, "mean_return": mean_return})
