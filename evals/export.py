@@ -109,7 +109,8 @@ def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: l
 
     class Graph(torch.nn.Module):
         def forward(self, observations: torch.Tensor) -> Any:
-            return with_views(policy, torch)(observations)
+            with torch.no_grad():
+                return with_views(policy, torch)(observations)
 
     names: Any = {"input_names": [INPUT], "output_names": outputs, "dynamic_shapes": ({0: "batch"},)}
     program: Any = torch.onnx.export(
@@ -122,7 +123,7 @@ def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: l
 
 
 def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
-    own = {key: list(getattr(edge, key, ())) for key in ("observation_names", "action_names")}
+    own = {key: [] if outside else list(getattr(edge.unwrapped, key, ())) for key in ("observation_names", "action_names")}
     return {
         "observation_names": own["observation_names"] or names_in(edge.observation_space, "observation"),
         "action_names": own["action_names"] or names_in(edge.action_space, "action", one_hot=False),

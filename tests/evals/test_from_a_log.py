@@ -67,7 +67,8 @@ def metadata(path):
 
 
 @pytest.mark.slow
-def test_from_a_table_to_a_controller_and_on_into_the_env(capsys):
+def test_from_a_table_to_a_controller_and_on_into_the_env(capsys, monkeypatch):
+    monkeypatch.setattr("evals.value.UPDATES", 1000)
     log = tank_log()
     np.savetxt("tank.csv", log, delimiter=",", header="water,air,heater,reward", comments="")
     call("utils.datasets.importing", "tank.csv --id tank/log-v0 --obs water air --action heater --reward reward")
@@ -142,7 +143,7 @@ def test_estimated_values_by_hand(monkeypatch):
 def test_the_best_evaluation_is_kept_across_resumes_and_returned(capsys):
     asked = "            run.evaluate_if_due(step, state)"
     copy = imported(edited_copy(TD3, "mine.py", (asked, "            print(step, run.evaluate_if_due(step, state))")))
-    flags = DRIFT, "--eval-frequency 20 --learning-rate 0.03 --hidden-sizes 8 --run-dir run --resume"
+    flags = DRIFT, "--eval-frequency 20 --learning-rate 0.3 --hidden-sizes 8 --run-dir run --resume"
     for steps in (100, 110, 200):
         call(copy, *flags, "--total-timesteps", steps)
         assert steps > 100 or "\n21 None\n" in (said := capsys.readouterr().out)

@@ -13,7 +13,8 @@ from utils.errors import UserError
 HEADER_WITHIN = 50  # rows
 ROW_GROUP = 100_000
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-YEAR_FIRST = ("%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+YEAR_FIRST = ("%Y/%m/%d", "%Y.%m.%d")
+NAMED_MONTH = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
 MONTH_FIRST = ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y")
 
@@ -83,12 +84,12 @@ class Table:
             f"epoch(TRY_CAST({text} AS TIMESTAMPTZ))",
             f"epoch(TRY_CAST({text} AS TIME))",
         ]
-        for dates in (YEAR_FIRST, DAY_FIRST, MONTH_FIRST):
+        for dates in (YEAR_FIRST, NAMED_MONTH, DAY_FIRST, MONTH_FIRST):
             formats = ", ".join(quoted(date + clock) for date in dates for clock in CLOCKS)
             readings.append(f"epoch(try_strptime({text}, [{formats}]))")
-        # DuckDB's own cast would take 01/02/26 for the year 1, and a date with a clock for that clock alone.
-        readings[1] = f"CASE WHEN regexp_matches({text}, '^\\d{{4}}') THEN {readings[1]} END"
-        readings[2] = f"CASE WHEN regexp_matches({text}, '^\\d\\d?:') THEN {readings[2]} END"
+        # DuckDB would take 01/02/26 for the year 1, and a date with a clock for that clock alone.
+        for place, start in ((1, r"^\d{4}"), (2, r"^\d\d?:"), (3, r"^\d{4}")):
+            readings[place] = f"CASE WHEN regexp_matches({text}, '{start}') THEN {readings[place]} END"
         read = self._body().limit(1000).aggregate(", ".join(f"count({sql})" for sql in readings)).fetchall()[0]
         best = [sql for sql, count in zip(readings, read, strict=True) if count == max(read)]
         return best if best == readings[-2:] else best[:1]
