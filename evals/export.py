@@ -123,7 +123,9 @@ def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: l
 
 
 def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
-    own = {key: [] if outside else list(getattr(edge.unwrapped, key, ())) for key in ("observation_names", "action_names")}
+    own = {
+        key: [] if outside else list(getattr(edge.unwrapped, key, ())) for key in ("observation_names", "action_names")
+    }
     return {
         "observation_names": own["observation_names"] or names_in(edge.observation_space, "observation"),
         "action_names": own["action_names"] or names_in(edge.action_space, "action", one_hot=False),

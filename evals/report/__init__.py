@@ -1,142 +1,207 @@
-"""Turn run folders into learning curves, tables and intervals.
+"""Turn run folders into learning curves, tables, intervals and verdicts.
 
     rl-report runs/tau --out runs/tau/report
 
 Runs are grouped by env, and by whatever differs in their script or flags. CleanRL's run folders work too.
+A VARIANT is named by its printed label, by one part of that such as tau=0.02, or by a folder of its runs.
 """
 
-import csv
+import argparse
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from evals.report.runs import collect, printable
 from utils import folder
 from utils.commands import Parser
 from utils.errors import UserError, importing_extra, plain_errors, warn
 from utils.run.events import markdown_text
 
 with importing_extra("experiments"):
-    from evals.report import comparison, figures
-    from evals.report.intervals import FEWEST_SEEDS, Estimate, mean_and_margin
+    from evals.report import comparison, figures, intervals
+    from evals.report.comparison import Comparison, Group
+    from evals.report.runs import collect, printable
+    from evals.report.tables import Table, as_columns, as_latex, as_markdown, number, write_csv
 
-Table = list[list[Any]]  # its first row is the header
-TOO_FEW = "too few seeds"
-
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+MOST_ROWS, MOST_NOTES = 40, 20  # that are printed
+WIDTHS = {"column": 3.25, "page": 6.75}  # inches, as in a paper of two columns
 
 
-def interval(estimate: Estimate) -> list[str]:
-    ends = TOO_FEW if math.isnan(estimate.low) else f"{number(estimate.low)} to {number(estimate.high)}"
-    return [number(estimate.value), ends]
+def interval(estimate: intervals.Estimate, needed: int) -> list[str]:
+    ends = f"{number(estimate.low)} to {number(estimate.high)}"
+    return [number(estimate.value), f"too few seeds: needs {needed}" if math.isnan(estimate.low) else ends]
 
 
-def final_table(groups: list[comparison.Group], metric: str) -> Table:
-    table: Table = [["env", "variant", "seeds", "final score", "95% interval", "greedy return", "unfinished"]]
+def extremes(group: Group) -> str:
+    return f"{number(min(group.scores))} to {number(max(group.scores))}" if len(group.scores) > 1 else ""
+
+
+def left_out(group: Group) -> str:
+    unfinished = f"{len(group.unfinished)}, left out" if group.counted[0].finished else "all"
+    return unfinished * bool(group.unfinished)
+
+
+def final_table(groups: list[Group]) -> Table:
+    table: Table = [["env", "variant", "seeds", "final score", "95% interval", "greedy return", "range", "unfinished"]]
     for group in groups:
-        mean, margin = map(float, mean_and_margin(np.array([comparison.final_score(r, metric) for r in group.counted])))
         greedy = [run.greedy for run in group.counted if run.greedy is not None]
-        remark = (
-            "all" if not group.counted[0].finished else f"{len(group.unfinished)}, left out" * bool(group.unfinished)
-        )
-        score = interval(Estimate(mean, mean - margin, mean + margin))
+        unscored = len(group.counted) - len(group.scores)
+        seeds = f"{len(group.scores)}" + f", and {unscored} with no final score" * bool(unscored)
+        score = interval(intervals.mean(group.scores), intervals.FEWEST_RUNS)
         table.append(
-            [group.env, group.label, len(group.counted), *score, number(fmean(greedy)) if greedy else "", remark]
+            [
+                group.env,
+                group.label,
+                seeds,
+                *score,
+                number(fmean(greedy)) if greedy else "",
+                extremes(group),
+                left_out(group),
+            ]
         )
     return table
 
 
-def as_markdown(table: Table) -> str:
-    rows = ["| " + " | ".join(markdown_text(printable(cell)) for cell in row) + " |" for row in table]
-    return "\n".join([rows[0], "|" + "---|" * len(table[0]), *rows[1:]])
+def paper_table(groups: list[Group]) -> Table:
+    has_intervals = all(len(group.scores) >= intervals.FEWEST_RUNS for group in groups)
+    table: Table = [["Env", "Variant", "Seeds", "Mean", "95% interval" if has_intervals else "Range"]]
+    for group in groups:
+        mean, ends = interval(intervals.mean(group.scores), intervals.FEWEST_RUNS)
+        seeds = f"{len(group.scores)}" + f" of {len(group.counted)}" * (len(group.scores) < len(group.counted))
+        name = figures.plain(group.label) + " (unfinished)" * (not group.counted[0].finished)
+        table.append([group.env, name, seeds, mean, ends if has_intervals else extremes(group)])
+    return table
 
 
-def as_columns(table: Table) -> str:
-    cells = [list(map(printable, row)) for row in table]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    def cell(value: Any) -> Any:
-        if isinstance(value, str):  # a spreadsheet would take these for the start of a formula
-            return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
-        return "" if value is None or math.isnan(value) else value
-
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(map(cell, row) for row in rows)
-
-
-def write_numbers(out: Path, groups: list[comparison.Group], metric: str, by_time: bool) -> None:
-    runs: Table = [["env", "variant", "seed", "finished", "last_step", "final_score", "greedy_return", "folder"]]
-    curves: Table = [["env", "variant", "seconds" if by_time else "step", "mean", "low", "high"]]
+def run_rows(groups: list[Group]) -> Iterator[list[Any]]:
+    yield ["env", "variant", "seed", "finished", "last_step", "final_score", "greedy_return", "folder", "remark"]
     for group in groups:
         for run in {run.path: run for run in group.counted + group.unfinished}.values():
-            scores = int(run.curve.steps[-1]), comparison.final_score(run, metric), run.greedy
-            runs.append([group.env, group.label, run.seed, run.finished, *scores, str(run.path)])
-        for x, mean, margin in zip(*comparison.mean_curve(group.counted, metric, by_time), strict=True):
-            curves.append([group.env, group.label, x, mean, mean - margin, mean + margin])
-    write_csv(out / "scores.csv", runs)
-    write_csv(out / "curves.csv", curves)
+            scores = int(run.curve.steps.max(initial=0)), run.score, run.greedy
+            yield [group.env, group.label, run.seed, run.finished, *scores, str(run.path), run.fault]
 
 
-def report(roots: Sequence[Path], out: Path, metric: str, by_time: bool, ignored: Sequence[str] = ()) -> None:
+def curve_rows(groups: list[Group], by_time: bool, window: float) -> Iterator[list[Any]]:
+    yield ["env", "variant", "seconds" if by_time else "step", "mean", "low", "high", "lowest_seed", "highest_seed"]
+    for group in groups:
+        x, values = comparison.aligned_curves(group.counted, by_time, window)
+        mean, margin = intervals.mean_and_margin(values)
+        for row in zip(x, mean, mean - margin, mean + margin, values.min(0), values.max(0), strict=True):
+            yield [group.env, group.label, *row]
+
+
+def verdict_rows(comparisons: list[Comparison]) -> Iterator[list[Any]]:
+    yield ["variant", "against", "verdict", "probability", "low", "high", "p_value", "reason"]
+    for each in comparisons:
+        yield [each.variant, each.against, each.verdict, *each.improvement, each.p_value, each.reason]
+
+
+def sections_of(
+    groups: list[Group], metric: str, envs: list[str], means: dict[str, intervals.Estimate], pairs: list[Comparison]
+) -> dict[str, Table]:
+    """The tables for people to read, by their captions."""
+    final = "the last value" if metric.startswith("eval/") else "the mean over the last tenth of the steps"
+    sections = {f"A final score is {final} of {metric}. All runs are in scores.csv.": final_table(groups)}
+    if means:
+        needed = math.ceil(intervals.FEWEST_RUNS / len(envs))
+        sections[f"Across {', '.join(envs)}, with each env's lowest final score as 0 and its highest as 1."] = [
+            ["variant", "interquartile mean", "95% interval"],
+            *([label, *interval(estimate, needed)] for label, estimate in means.items()),
+        ]
+    if pairs:
+        caption = "Does a run of the variant tend to score above one of the other, on the envs that they share?"
+        caption += f" The verdicts allow for {len(pairs)} comparisons, and are all in verdicts.csv." * (len(pairs) > 1)
+        sections[caption] = [["variant", "against", "probability", "95% interval", "verdict"]]
+        for each in sorted(pairs, key=lambda each: each.verdict == "not shown"):
+            chance = interval(each.improvement, intervals.FEWEST_TO_COMPARE)
+            verdict = each.verdict + f" ({each.reason})" * bool(each.reason)
+            sections[caption].append([each.variant, each.against, *chance, verdict])
+    for table in sections.values():
+        if (hidden := len(table) - 1 - MOST_ROWS) > 0:
+            table[MOST_ROWS + 1 :] = [[f"and {hidden} more"] + [""] * (len(table[0]) - 1)]
+    return sections
+
+
+def report(
+    roots: Sequence[Path],
+    out: Path,
+    metric: str,
+    by_time: bool,
+    ignored: Sequence[str] = (),
+    names: Sequence[Sequence[str]] = (),
+    baseline: str | None = None,
+    look: figures.Look = figures.Look(),  # noqa: B008  (it is frozen)
+) -> None:
     records, notes = collect(roots, metric, {name.lstrip("-").replace("-", "_") for name in ignored})
-    for note in notes:
+    for note in notes[:MOST_NOTES]:
         warn(printable(note))
+    if notes[MOST_NOTES:]:
+        warn(f"and {len(notes) - MOST_NOTES} more such runs, which report.md lists")
     if not records:
         raise UserError(f"no run under {', '.join(map(str, roots))} has logged {metric}")
-    groups = comparison.group_runs(records)
-    scores = comparison.normalized_scores(groups, metric)
+    given = {printable(name): variant for variant, name in names}
+    of_baseline = comparison.find_variant(records, given.get(baseline, baseline)) if baseline else None
+    example = next((run for run in records if run.label == of_baseline), None)
+    order = comparison.rename(records, names)
+    baseline = example.label if example else None
+
+    groups = comparison.group_runs(records, order)
+    scores = comparison.normalized_scores(groups, order)
+    if baseline and baseline not in scores:
+        raise UserError(f"the baseline {baseline} has no finished run with a final score")
+    if not baseline and len(scores) > comparison.ALL_PAIRS_UP_TO:
+        baseline = next(iter(scores))
+        warn(f"each variant is compared with the first, {baseline}; --baseline VARIANT names another")
     envs, means = comparison.interquartile_means(scores) if len(groups) > 1 else ([], {})
     if len(scores) > 1 and not means:
         warn("no env has runs of every variant, so there is no interquartile mean; --ignore FLAG merges variants")
-    pairs = comparison.improvements(scores)
+    pairs = comparison.compare(groups, scores, baseline)
+    sections = sections_of(groups, metric, envs, means, pairs)
 
-    final = "the last value" if metric.startswith("eval/") else "the mean over the last tenth of the steps"
-    sections = {
-        f"A final score is {final} of {metric}. Intervals and bands are Student's, and need {FEWEST_SEEDS} seeds.": (
-            final_table(groups, metric)
-        )
-    }
-    if means:
-        caption = f"Across {', '.join(envs)}, with each env's lowest final score as 0 and its highest as 1. "
-        sections[caption + "Intervals are from a stratified bootstrap."] = [
-            ["variant", "interquartile mean", "95% interval"],
-            *([label, *interval(estimate)] for label, estimate in means.items()),
-        ]
-    if pairs:
-        sections["The probability that a run of the first scores above a run of the second, on an env they share."] = [
-            ["first", "second", "probability", "95% interval"],
-            *([*pair, *interval(estimate)] for pair, estimate in pairs.items()),
-        ]
+    drawn = order[: figures.MOST_CURVES]
+    if baseline and baseline not in drawn:
+        drawn[-1] = baseline
+    if len(drawn) < len(order):
+        warn(f"the figure shows {len(drawn)} of {len(order)} variants; those that --label names come first")
+    if look.band == "interval" and min(len(group.counted) for group in groups) < intervals.FEWEST_RUNS:
+        warn(f"a curve's interval needs {intervals.FEWEST_RUNS} seeds; for fewer, there are --band range and seeds")
 
     with folder.writing(out, "choose another --out"):
         out.mkdir(parents=True, exist_ok=True)
-        write_numbers(out, groups, metric, by_time)
-        figures.draw_curves(groups, metric, by_time, out / "curves")
+        write_csv(out / "scores.csv", run_rows(groups))
+        write_csv(out / "curves.csv", curve_rows(groups, by_time, look.window(metric)))
+        write_csv(out / "verdicts.csv", verdict_rows(pairs))
+        (out / "table.tex").write_text(as_latex(paper_table(groups), text_columns=2), encoding="utf-8")
+        figures.draw_curves(groups, drawn, metric, by_time, look, out / "curves")
         page = ["# Report", "![Learning curves](curves.png)"]
         page += [part for caption, table in sections.items() for part in (markdown_text(caption), as_markdown(table))]
         if means or pairs:
-            figures.draw_aggregates(means, pairs, out / "aggregate")
-            aggregates = [["interquartile mean", label, "", *estimate] for label, estimate in means.items()]
-            aggregates += [["probability of improvement", *pair, *estimate] for pair, estimate in pairs.items()]
-            write_csv(out / "aggregate.csv", [["statistic", "variant", "against", "value", "low", "high"], *aggregates])
+            figures.draw_aggregates(means, pairs, look, out / "aggregate")
+            rows = [["interquartile mean", label, "", *estimate] for label, estimate in means.items()]
+            rows += [["probability of improvement", each.variant, each.against, *each.improvement] for each in pairs]
+            write_csv(out / "aggregate.csv", [["statistic", "variant", "against", "value", "low", "high"], *rows])
             page.append("![Aggregates](aggregate.png)")
         else:  # an earlier report's would pass for this one's
             for suffix in ("png", "pdf", "csv"):
                 (out / f"aggregate.{suffix}").unlink(missing_ok=True)
         page += [f"- {markdown_text(printable(note))}" for note in notes]
         (out / "report.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
-    for caption, table in sections.items():
-        print(f"{printable(caption)}\n{as_columns(table)}\n")
     print(f"figures and tables: {out / 'report.md'}")
+    for caption, table in sections.items():
+        print(f"\n{printable(caption)}\n{as_columns(table)}")
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"takes a share of the run from 0 to below 1, not {text!r}")
+    return float(text)
+
+
+def inches(text: str) -> float:
+    if not 2 <= (width := WIDTHS.get(text) or float(text)) <= 20:
+        raise argparse.ArgumentTypeError(f"takes column, page, or 2 to 20 inches, not {text!r}")
+    return width
 
 
 @plain_errors()
@@ -147,5 +212,15 @@ def main() -> None:
     parser.add_argument("--metric", default="charts/episodic_return", metavar="TAG", help="any logged scalar")
     parser.add_argument("--x", choices=["steps", "time"], default="steps", help="time leaves out a run's pauses")
     parser.add_argument("--ignore", nargs="+", default=[], metavar="FLAG", help="no difference, such as init_from")
-    options = parser.parse_args()
-    report(options.roots, options.out, options.metric, options.x == "time", options.ignore)
+    parser.add_argument("--baseline", metavar="VARIANT", help="compare each variant with this one alone")
+    looks = parser.add_argument_group("figures")
+    naming = "your name for a variant; repeat it, in the order that you want"
+    looks.add_argument("--label", nargs=2, action="append", default=[], metavar=("VARIANT", "NAME"), help=naming)
+    looks.add_argument("--smooth", type=share, metavar="SHARE", help="of the run, to average over (0.02; eval/ tags 0)")
+    looks.add_argument("--band", choices=figures.BANDS, help="by default the interval, or with few seeds the range")
+    looks.add_argument("--width", type=inches, metavar="INCHES", help="or column (3.25), or page (6.75)")
+    looks.add_argument("--xlabel", metavar="TEXT")
+    looks.add_argument("--ylabel", metavar="TEXT")
+    given = parser.parse_args()
+    look = figures.Look(given.smooth, given.band, given.width, given.xlabel, given.ylabel)
+    report(given.roots, given.out, given.metric, given.x == "time", given.ignore, given.label, given.baseline, look)

@@ -1,75 +1,156 @@
-"""Draws a report's figures."""
+"""Draws a report's figures, at the size at which they will be printed."""
 
+import dataclasses
 import math
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from evals.report.comparison import Group, mean_curve
-from evals.report.intervals import Estimate
+from evals.report.comparison import Comparison, Group, aligned_curves
+from evals.report.intervals import FEWEST_RUNS, Estimate, mean_and_margin
 
+# Okabe and Ito's colours, without the yellow. Each also has its own dashes, for a print in grey.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+DASHES = ["-", (0, (5, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2.5, 1.2))]
+MOST_CURVES, MOST_ROWS = 14, 30
 # Without `parse_math`, a $ in a run's name would start a formula. Journals ask for fonts of type 42.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "axes.spines.top": False}
 STYLE |= {"axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25, "legend.frameon": False}
+STYLE |= {"axes.prop_cycle": mpl.rcsetup.cycler(color=COLOURS), "font.size": 8, "axes.titlesize": 9}
+CHARACTERS_PER_INCH = 15
+
+PLAIN_NAMES = {
+    "charts/episodic_return": "Return",
+    "charts/episodic_length": "Episode length",
+    "charts/SPS": "Steps per second",
+    "eval/mean_return": "Greedy return",
+    "eval/episodic_return": "Greedy return",
+    "td3_continuous_action_jax": "TD3",
+    "td3_offline2online_jax": "Offline-to-online TD3",
+    "hybrid_sac_goal": "Hybrid SAC",
+    "ppo_brittle_star_jax": "PPO",
+}
+BANDS = {"interval": "95% interval of the mean", "range": "lowest to highest seed", "seeds": "each seed"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Look:
+    smooth: float | None = None  # the share of a run that is averaged for each point
+    band: str | None = None
+    width: float | None = None  # inches
+    xlabel: str | None = None
+    ylabel: str | None = None
+
+    def window(self, metric: str) -> float:
+        usual = 0 if metric.startswith("eval/") else 0.02  # averaging the evaluations would hide a dip
+        return usual if self.smooth is None else self.smooth
+
+
+def plain(label: str) -> str:
+    return re.sub(r"^\w+", lambda script: PLAIN_NAMES.get(script[0], script[0]), label)
 
 
 def save(figure: Figure, stem: Path) -> None:
     for suffix in (".png", ".pdf"):
-        figure.savefig(stem.with_suffix(suffix), dpi=130, bbox_inches="tight")
+        figure.savefig(stem.with_suffix(suffix), dpi=200)
+
+
+def draw_group(axes: Axes, group: Group, by_time: bool, window: float, band: str, style: dict[str, Any]) -> None:
+    unit, colour, finished = 60 if by_time else 1, style["color"], group.counted[0].finished
+    x, values = aligned_curves(group.counted, by_time, window)
+    mean, margin = mean_and_margin(values)
+    axes.plot(x / unit, mean, **style | ({} if finished else {"linestyle": ":"}), marker="o" if len(x) < 3 else "")
+    if band == "seeds":
+        for run in group.counted:
+            x, (own,) = aligned_curves([run], by_time, window)
+            axes.plot(x / unit, own, color=colour, linewidth=0.5, alpha=0.45)
+    else:
+        ends = (mean - margin, mean + margin) if band == "interval" else (values.min(0), values.max(0))
+        axes.fill_between(x / unit, *ends, color=colour, alpha=0.18, linewidth=0)
+    for run in group.unfinished if finished else []:
+        x, (own,) = aligned_curves([run], by_time, window)
+        axes.plot(x / unit, own, color=colour, linestyle=":", linewidth=0.7)
 
 
 @mpl.rc_context(STYLE)
-def draw_curves(groups: list[Group], metric: str, by_time: bool, stem: Path) -> None:
-    envs, labels = sorted({group.env for group in groups}), sorted({group.label for group in groups})
-    columns = min(len(envs), 3)
+def draw_curves(groups: list[Group], labels: list[str], metric: str, by_time: bool, look: Look, stem: Path) -> None:
+    groups = [group for group in groups if group.label in labels]
+    envs, seeds = sorted({group.env for group in groups}), [len(group.counted) for group in groups]
+    band = look.band or ("interval" if min(seeds) >= FEWEST_RUNS else "range")
+    styles: dict[str, Any] = {
+        label: {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.3}
+        for index, label in enumerate(labels)
+    }
+    keys: list[Any] = []
+    for label in labels:
+        counts = sorted({len(group.counted) for group in groups if group.label == label})
+        count = f"{counts[0]} to {counts[-1]}" if counts[1:] else str(counts[0])
+        keys.append(Line2D([], [], **styles[label], label=f"{plain(label)} ({count} seed{'s' * (count != '1')})"))
+    if band == "seeds":
+        keys.append(Line2D([], [], color="grey", linewidth=0.5, label=BANDS[band]))
+    elif max(seeds) >= (FEWEST_RUNS if band == "interval" else 2):
+        keys.append(Patch(color="grey", alpha=0.3, linewidth=0, label=BANDS[band]))
+    if any(group.unfinished for group in groups):
+        keys.append(Line2D([], [], color="grey", linestyle=":", label="unfinished"))
+    hand_overs = {(group.env, int(group.counted[0].flags.get("offline_steps", 0))) for group in groups if not by_time}
+    if hand_overs := {(env, step) for env, step in hand_overs if step}:
+        keys.append(Line2D([], [], color="grey", marker="|", markersize=8, linestyle="", label="online from here"))
+
+    width = look.width or (4.5 if len(envs) == 1 else 6.75)
+    columns = max(min(len(envs), int(width / 2.2)), 1)
     rows = math.ceil(len(envs) / columns)
-    figure = Figure((5.2 * columns, 4 * rows), layout="constrained")
+    names = [textwrap.fill(key.get_label(), int(CHARACTERS_PER_INCH * width) - 8) for key in keys]
+    key_columns = max(int(CHARACTERS_PER_INCH * width / (max(map(len, names)) + 8)), 1)
+    key_lines = math.ceil(sum(name.count("\n") + 1 for name in names) / key_columns)
+    figure = Figure((width, rows * (0.6 + 0.55 * width / columns) + 0.18 * key_lines), layout="constrained")
+    xlabel = "Episode" if metric == "eval/episodic_return" else "Minutes of training" if by_time else "Steps"
+    ylabel = PLAIN_NAMES.get(metric) or metric.rpartition("/")[2].replace("_", " ").capitalize()
     for position, env in enumerate(envs):
-        axes = figure.add_subplot(rows, columns, position + 1, title=env, ylabel=metric)
-        axes.set_xlabel("minutes of training" if by_time else "steps")
-        unit, lines, names = 60 if by_time else 1, [], []
+        axes = figure.add_subplot(rows, columns, position + 1, xlabel=look.xlabel or xlabel)
+        axes.set_title(textwrap.fill(env, int(11 * width / columns)))
+        axes.set_ylabel((look.ylabel or ylabel) * (position % columns == 0))
         if not by_time:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        members = [group for group in groups if group.env == env]
-        for group in members:
-            index = labels.index(group.label)
-            colour, finished = f"C{index % 10}", group.counted[0].finished
-            x, mean, margin = mean_curve(group.counted, metric, by_time)
-            style = ["-", "-.", (0, (6, 1))][index // 10 % 3] if finished else "--"
-            lines += axes.plot(x / unit, mean, color=colour, linestyle=style, marker="o" if len(x) < 3 else "")
-            axes.fill_between(x / unit, mean - margin, mean + margin, color=colour, alpha=0.18, linewidth=0)
-            for run in group.unfinished if finished else []:
-                x, values, _ = mean_curve([run], metric, by_time)
-                axes.plot(x / unit, values, color=colour, linestyle="--", linewidth=0.7)
-            seeds = f"{len(group.counted)} seed" + "s" * (len(group.counted) > 1)
-            remarks = [seeds] + ["no band"] * bool(np.isnan(margin).all())
-            remarks += [f"{len(group.unfinished)} unfinished, dashed"] * bool(group.unfinished)
-            names.append(textwrap.fill(f"{group.label} ({'; '.join(remarks)})", 62))
-        hand_overs = {int(group.counted[0].flags.get("offline_steps", 0)) for group in members} - {0}
-        if hand_overs and not by_time:
-            lines.append([axes.axvline(step, color="grey", linestyle=":") for step in hand_overs][-1])
-            names.append("hand-over from offline to online")
-        axes.legend(lines, names, loc="upper left", bbox_to_anchor=(0, -0.18), fontsize="small")
+        for group in (group for group in groups if group.env == env):
+            draw_group(axes, group, by_time, look.window(metric), band, styles[group.label])
+        for step in (step for own_env, step in hand_overs if own_env == env):
+            axes.axvline(step, color="grey", linewidth=0.8)
+    figure.legend(keys, names, loc="outside lower center", ncols=key_columns, handlelength=2.6)
     save(figure, stem)
 
 
 @mpl.rc_context(STYLE)
-def draw_aggregates(means: dict[str, Estimate], improvements: dict[tuple[str, str], Estimate], stem: Path) -> None:
-    pairs = {f"{first} > {second}": estimate for (first, second), estimate in improvements.items()}
-    panels = {"interquartile mean of normalised scores": means, "probability of improvement": pairs}
-    panels = {title: dict(list(estimates.items())[:30]) for title, estimates in panels.items() if estimates}
-    heights = [1 + 0.4 * len(estimates) for estimates in panels.values()]
-    figure = Figure((8, sum(heights)), layout="constrained")
-    column = figure.subplots(len(panels), height_ratios=heights, squeeze=False)[:, 0]
-    for axes, (title, estimates) in zip(column, panels.items(), strict=True):
-        values, lows, highs = np.array(list(estimates.values())).T
-        axes.hlines(range(len(values)), lows, highs, linewidth=6, alpha=0.35)
-        axes.plot(values, range(len(values)), "o")
-        axes.set_yticks(range(len(values)), [textwrap.fill(name, 44) for name in estimates], fontsize="small")
-        axes.set(xlabel=title, xlim=(-0.03, 1.03), ylim=(len(values) - 0.5, -0.5))
+def draw_aggregates(means: dict[str, Estimate], comparisons: list[Comparison], look: Look, stem: Path) -> None:
+    width = look.width or 4.5
+    panels = {
+        "Interquartile mean of normalised scores": [(plain(label), estimate) for label, estimate in means.items()],
+        "Probability of improvement": [
+            (f"{plain(c.variant)} over {plain(c.against)}", c.improvement) for c in comparisons
+        ],
+    }
+    panels = {title: rows[:MOST_ROWS] for title, rows in panels.items() if rows}
+    names = [
+        [textwrap.fill(name, int(0.42 * CHARACTERS_PER_INCH * width)) for name, _ in rows] for rows in panels.values()
+    ]
+    heights = [0.55 + len(own) * (0.22 + 0.13 * max(name.count("\n") for name in own)) for own in names]
+    figure = Figure((width, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)[:, 0]
+    for part, own, (title, rows) in zip(parts, names, panels.items(), strict=True):
+        axes, (values, lows, highs) = part.subplots(), np.array([estimate for _, estimate in rows]).T
+        if title.startswith("Probability"):
+            axes.axvline(0.5, color="grey", linewidth=0.8)
+        axes.hlines(range(len(values)), lows, highs, linewidth=5, alpha=0.35)
+        axes.plot(values, range(len(values)), "o", markersize=4)
+        axes.set_yticks(range(len(values)), own)
+        axes.set(xlim=(-0.03, 1.03), ylim=(len(values) - 0.5, -0.5))
+        part.supxlabel(title + ", 95% interval" * bool(np.isfinite(lows).any()), fontsize="medium", x=0.98, ha="right")
     save(figure, stem)

@@ -3,17 +3,23 @@
 import dataclasses
 import hashlib
 import html
+import json
+import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from evals.report.scores import final_score
 from utils import folder
+from utils.archive import open_archive
 from utils.errors import UserError, one_line
-from utils.run.events import Curve, read_curve, read_events
+from utils.flags.spelling import literal
+from utils.run.events import Curve, ends_in_mid_record, read_curve, read_events
 from utils.run_flags import STEERING_FLAGS
 
 LOGS = "events.out.tfevents.*"
@@ -31,6 +37,8 @@ class Record:
     finished: bool
     greedy: float | None
     curve: Curve  # its times are seconds of training
+    score: float
+    fault: str  # why the score is NaN
     label: str = ""
 
 
@@ -39,10 +47,9 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
     for root in roots:
         if not root.is_dir():
             raise UserError(f"there is no folder {root}")
-    found = (file.parent for root in roots for name in (LOGS, folder.CHECKPOINT) for file in sorted(root.rglob(name)))
     distinct: dict[Any, Record] = {}
     notes = []
-    for path in {path.resolve(): path for path in found}.values():
+    for path in run_folders(roots):
         try:
             record = read_record(path, metric)
         except Exception as error:  # JSON, protobuf and the system meet a damaged file with many kinds of error
@@ -56,8 +63,23 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
             notes.append(f"skipped {lesser.path}: it has the script, flags and seed of {record.path}")
         distinct[key] = record
     records = list(distinct.values())
+    name_envs(records)
     label(records)
-    return records, notes
+    return records, notes + [f"{run.path} has no final score: {run.fault}" for run in records if run.fault]
+
+
+def run_folders(roots: Sequence[Path]) -> Iterator[Path]:
+    """Each folder once, however many links lead to it."""
+    seen = set()
+    for root in roots:
+        for path, folders, files in os.walk(root, followlinks=True):
+            if (real := os.path.realpath(path)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders.sort()
+            if folder.CHECKPOINT in files or any(Path(name).match(LOGS) for name in files):
+                yield Path(path)
 
 
 def read_record(path: Path, metric: str) -> Record:
@@ -69,17 +91,36 @@ def read_record(path: Path, metric: str) -> Record:
         lines = [line for name in config["scripts"] for line in (path / name).read_bytes().splitlines()]
         code = hashlib.sha256(b"\n".join(lines)).hexdigest()[:6]
         finished, greedy = results is not None, results.get("mean_return") if results else None
+        end = results.get("global_step", args["total_timesteps"]) if results else 0
     else:
         args, code, greedy = _hyperparameters(path), "", None
         reached = read_curve(path, "charts/SPS").steps.max(initial=0)
-        finished = reached >= 0.95 * float(args.get("total_timesteps", 0))
+        finished = bool(reached >= 0.95 * float(args.get("total_timesteps", 0)))
+        # Its evaluations, if it has any, need not fall on the last step.
+        end = float(args.get("total_timesteps", reached)) if finished and not metric.startswith("eval/") else 0
     curve = read_curve(path, metric, training_time=True)
-    curve = Curve(*(column[np.isfinite(curve.values)] for column in curve))
     if not len(curve.steps):
         raise UserError(f"it has not logged {metric}")
+    score, fault = final_score(curve, metric, end)
+    if config and finished and _log_is_cut(path):
+        score, fault = np.nan, "its event files are cut short"
+    curve = Curve(*(column[np.isfinite(curve.values)] for column in curve))
+    if isinstance(args.get("env_kwargs"), list):  # neither their order nor their spelling is a difference
+        pairs = {key: literal(text) for key, _, text in (pair.partition("=") for pair in args["env_kwargs"])}
+        args["env_kwargs"] = [f"{key}={_literal_text(pairs[key])}" for key in sorted(pairs)]
     flags = {name: _text(value) for name, value in args.items() if name not in NO_DIFFERENCE}
-    env = str(args.get("env_id") or args["gym_id"]).rpartition(":")[2]
-    return Record(path, env, str(args["seed"]), str(args["exp_name"]), code, flags, finished, greedy, curve)
+    env, seed, name = str(args.get("env_id") or args["gym_id"]), str(args["seed"]), str(args["exp_name"])
+    return Record(path, env, seed, name, code, flags, finished, greedy, curve, score, fault)
+
+
+def name_envs(records: list[Record]) -> None:
+    """Leave out an env's module, unless it tells two envs apart."""
+    ids = defaultdict(set)
+    for run in records:
+        ids[run.env.rpartition(":")[2]].add(run.env)
+    for run in records:
+        if len(ids[name := run.env.rpartition(":")[2]]) == 1:
+            run.env = name
 
 
 def label(records: list[Record]) -> None:
@@ -106,6 +147,21 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(str, value)) or "()"
     return re.sub(r"^(-?\d+)\.0$", r"\1", str(value))  # CleanRL logs 25e3 where we log 25000
+
+
+def _literal_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return json.dumps({str(key): item for key, item in value.items()}, sort_keys=True, default=str)
+    return repr(value) if isinstance(value, str) and literal(value) != value else str(value)
+
+
+def _log_is_cut(path: Path) -> bool:
+    sizes = {log.name: log.stat().st_size for log in path.glob(LOGS)}
+    if (path / folder.CHECKPOINT).exists():
+        with suppress(UserError), open_archive(path / folder.CHECKPOINT) as (_, header):
+            if any(sizes.get(name, 0) < size for name, size in header["progress"]["log_sizes"].items()):
+                return True
+    return ends_in_mid_record(path / max(sizes))
 
 
 def _hyperparameters(path: Path) -> dict[str, str]:

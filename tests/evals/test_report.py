@@ -1,6 +1,9 @@
 import csv
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +11,15 @@ import pytest
 from driving import SHORT, TD3, call, refusal
 from scipy import stats
 
-from evals.report import intervals
+from benchmarks.coverage import SHAPES, simulate
+from evals.report import figures, intervals
 from utils.run.events import EventLog, read_curve
 
 REPORT, RETURN = "evals.report", "charts/episodic_return"
 
 
-def fake_run(path, score, seed=1, env="A-v0", finished=True, code="pass", **flags):
-    """Its return rises to `score`, and stays there for the last fifth."""
+def fake_run(path, score, seed=1, env="A-v0", finished=True, code="pass", returns=None, every=5, **flags):
+    """Its return rises to `score`, and stays there for the last fifth. `returns` maps steps to other values."""
     path = Path("runs", path)
     path.mkdir(parents=True)
     args = {"env_id": env, "seed": seed, "exp_name": "mine", "total_timesteps": 1000, "tau": 0.1} | flags
@@ -24,8 +28,10 @@ def fake_run(path, score, seed=1, env="A-v0", finished=True, code="pass", **flag
     if finished:
         (path / "results.json").write_text(json.dumps({"mean_return": score + 1}))
     log = EventLog(path, 0, {})
-    for step in range(5, 1001 if finished else 300, 5):
-        log.scalars(step, {RETURN: score * min(step / 800, 1), "losses/other": -score})
+    for step in range(every, 1001 if finished else 300, every):
+        if returns is None or step in returns:
+            log.scalars(step, {RETURN: returns[step] if returns else score * min(step / 800, 1)})
+        log.scalars(step, {"losses/other": -score})
         log.scalars(step, {"eval/mean_return": -9 * (step == 500), "eval/episodic_return": step})
     log.close()
 
@@ -42,12 +48,16 @@ def test_runs_are_grouped_and_labelled_by_what_differs(capsys):
                 fake_run(f"{env}/{tau}/{seed}", unit * (seed + gain), seed, env, tau=tau, track=seed == 1, batch=unit)
     call(REPORT, "runs runs/A-v0 --out report")
     printed = " ".join(capsys.readouterr().out.split())
-    # The scores 4, 5 and 6 have a standard error of 0.577, and t is 4.30.
-    assert "A-v0 tau=0.2 3 5 2.52 to 7.48 6" in printed and len(table("scores")) == 12
+    assert "A-v0 tau=0.2 3 5 too few seeds: needs 10 6 4 to 6" in printed and len(table("scores")) == 12
     # Normalised, the variants score 0, 0.2, 0.4 and 0.6, 0.8, 1 in both envs.
     assert [float(row["value"]) for row in table("aggregate")] == pytest.approx([0.2, 0.8, 0])
     names = {f"{name}.{kind}" for name in ("curves", "aggregate") for kind in ("png", "pdf", "csv")}
-    assert {path.name for path in Path("report").iterdir()} == names | {"scores.csv", "report.md"}
+    assert {path.name for path in Path("report").iterdir()} == names | {
+        "scores.csv",
+        "verdicts.csv",
+        "table.tex",
+        "report.md",
+    }
 
     call(REPORT, "runs/A-v0/0.1 --out report --metric losses/other --x time")
     assert [float(row["final_score"]) for row in table("scores")] == [-1, -2, -3]
@@ -86,6 +96,12 @@ def test_a_name_stays_text_in_every_output(capsys):
     assert table("scores")[0]["variant"].startswith("'=cmd") and "\x1b" not in capsys.readouterr().out
     page = Path("report/report.md").read_text()
     assert "<img" not in page and "cmd|" not in page
+    assert any(row[side].startswith("'=cmd") for row in table("verdicts") for side in ("variant", "against"))
+
+    call(REPORT, "runs --out report --label _b", ["[1] 50% a_b & \\input{x} ~^#$"])
+    rows = [line for line in Path("report/table.tex").read_text().splitlines() if line.startswith("A-v0")]
+    assert len(rows) == 2 and all(row.count(" & ") == 4 for row in rows)
+    assert not re.search(r"(?<!\\)[%_#$^~]|\\input|\\frac", "".join(rows))
 
 
 def test_cleanrls_folders_and_a_resumed_run_of_ours():
@@ -112,6 +128,10 @@ def test_refusals():
     fake_run("a", 1)
     assert "has logged charts/typo" in refusal(REPORT, "runs --out report --metric charts/typo")
     assert "cannot write" in refusal(REPORT, "runs --out /dev/null/report")
+    assert "such as 'mine'" in refusal(REPORT, "runs --out report --baseline mien")
+    assert "two names" in refusal(REPORT, "runs --out report --label mine A --label mine B")
+    assert "share of the run" in refusal(REPORT, "runs --out report --smooth 10")
+    assert "inches" in refusal(REPORT, "runs --out report --width 800")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -119,12 +139,102 @@ def test_aggregates_against_scipy(seed):
     rng = np.random.default_rng(seed)
     first, second = rng.integers(9, size=(2, 3, 8)).astype(float)  # with ties
     wins = [stats.mannwhitneyu(x, y).statistic / 64 for x, y in zip(first, second, strict=True)]
-    assert intervals.probability_of_improvement(first, second) == pytest.approx(np.mean(wins))
+    assert intervals.probability_of_improvement(first, second)[0].value == pytest.approx(np.mean(wins))
+    oracle = stats.mannwhitneyu(first[0], second[0], use_continuity=False, method="asymptotic")
+    assert intervals.probability_of_improvement(first[:1], second[:1])[1] == pytest.approx(oracle.pvalue)
 
-    first += rng.normal(size=first.shape) + np.array([[0], [5], [10]])
-    estimate = intervals.bootstrap(intervals.interquartile_mean, first)
-    oracle = stats.bootstrap(
-        tuple(first), lambda *envs: np.sort(np.hstack(envs))[6:18].mean(), method="percentile", rng=0
-    )
-    assert estimate.value == pytest.approx(np.sort(first.ravel())[6:18].mean())
-    assert estimate[1:] == pytest.approx(oracle.confidence_interval, abs=0.1)
+    scores = first.ravel() + rng.normal(size=24)
+    assert intervals.interquartile_mean([scores]).value == pytest.approx(stats.trim_mean(scores, 0.25))
+    assert intervals.mean(scores)[1:] == pytest.approx(tuple(stats.ttest_1samp(scores, 0).confidence_interval()))
+
+
+def test_holms_correction_by_hand():
+    assert intervals.holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("envs", "seeds"), [(1, 3), (1, 5), (1, 10), (4, 3), (4, 10)])
+def test_every_interval_that_is_given_covers(shape, envs, seeds):
+    shares = simulate(SHAPES[shape], seeds, envs, trials=500)
+    assert min(shares.values()) >= 0.93 and ("mean" in shares) == (seeds >= 10)
+
+
+def verdicts():
+    return {(row["variant"], row["against"]): (row["verdict"], row["reason"]) for row in table("verdicts")}
+
+
+def test_a_verdict_needs_enough_seeds_and_allows_for_the_number_of_comparisons():
+    def add(taus, seeds):
+        for tau in taus:
+            for seed in seeds:
+                fake_run(f"{tau}/{seed}", 100 * tau + seed, seed, every=100, tau=tau)
+
+    add((1, 2), range(3))
+    call(REPORT, "runs --out report")
+    assert verdicts() == {("tau=1", "tau=2"): ("not shown", "needs 5 seeds")}
+    add((1, 2), (3, 4))
+    call(REPORT, "runs --out report")
+    assert verdicts() == {("tau=1", "tau=2"): ("worse", "")}
+    call(REPORT, "runs --out report --baseline runs/1")
+    assert verdicts() == {("tau=2", "tau=1"): ("better", "")}
+    add(range(3, 9), range(5))
+    call(REPORT, "runs --out report --baseline tau=1")
+    assert verdicts() == {(f"tau={tau}", "tau=1"): ("not shown", "needs 6 seeds") for tau in range(2, 9)}
+
+
+def test_a_score_that_is_not_of_the_runs_end_is_marked_and_blocks_a_verdict():
+    steps = range(5, 1001, 5)
+    fake_run("stops", 1, 1, returns=dict.fromkeys(range(5, 51, 5), 10))
+    fake_run("nan", 1, 2, returns={step: np.nan if step > 950 else 1 for step in steps})
+    fake_run("cut", 1, 3)
+    (log,) = Path("runs/cut").glob("events.*")
+    log.write_bytes(log.read_bytes()[: int(0.95 * log.stat().st_size) | 1])
+    fake_run("long episodes", 1, 4, returns={400: 1, 800: 7})
+    for seed in range(5, 10):
+        fake_run(f"sound/{seed}", 50 + seed, seed)
+        fake_run(f"other/{seed}", -seed, seed, tau=0.2)
+    call(REPORT, "runs --out report")
+    stops, nan, cut, long_episodes = table("scores")[:4]
+    assert stops["final_score"] == nan["final_score"] == cut["final_score"] == ""
+    assert "step 50 of 1000" in stops["remark"] and "NaN" in nan["remark"] and "cut short" in cut["remark"]
+    assert (long_episodes["final_score"], long_episodes["remark"]) == ("7.0", "")
+    assert list(verdicts().values()) == [("not shown", "a run has no final score")]
+
+
+def test_links_are_followed_modules_tell_envs_apart_and_the_order_of_env_kwargs_does_not():
+    fake_run("old/1", 1, 1, "tank_old:Tank-v0", env_kwargs=["a=1", "b={'x': 1, 'y': 2}"])
+    fake_run("old/2", 1, 2, "tank_old:Tank-v0", env_kwargs=['b={"y":2,"x":1}', "a=1"])
+    fake_run("../elsewhere", 1, 1, "tank_new:Tank-v0")
+    Path("runs/link").symlink_to("../elsewhere")
+    Path("runs/old/loop").symlink_to("..")
+    call(REPORT, "runs --out report")
+    found = [(row["env"], row["variant"]) for row in table("scores")]
+    assert found == [("tank_new:Tank-v0", "mine"), ("tank_old:Tank-v0", "mine"), ("tank_old:Tank-v0", "mine")]
+
+
+@pytest.mark.parametrize(("band", "lines", "areas"), [("range", 2, 2), ("seeds", 6, 0)])
+def test_the_figure_has_the_users_names_order_band_and_width(band, lines, areas, monkeypatch):
+    for seed in (1, 2):
+        for tau in (0.1, 0.2):
+            fake_run(f"{tau}/{seed}", seed, seed, tau=tau)
+    drawn, save = [], figures.save
+    monkeypatch.setattr(figures, "save", lambda figure, stem: (drawn.append(figure), save(figure, stem)))
+    call(REPORT, "runs --out report --label tau=0.2 Ours --label tau=0.1 Theirs --width column --band", band)
+    (axes,), (legend,) = drawn[0].axes, drawn[0].legends
+    assert [text.get_text() for text in legend.texts][:2] == ["Ours (2 seeds)", "Theirs (2 seeds)"]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Steps", "Return")
+    assert (len(axes.lines), len(axes.collections)) == (lines, areas)
+    pdf = Path("report/curves.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf and b"/MediaBox [ 0 0 234 " in pdf  # 3.25 inches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variants", "seeds"), [(2, 500), (1000, 1)])
+def test_a_large_report_is_short_and_small(variants, seeds):
+    for tau in range(variants):
+        for seed in range(seeds):
+            fake_run(f"{tau}/{seed}", tau + seed, seed, every=100, tau=tau)
+    peak = "import evals.report as r; r.main(); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    lines = subprocess.check_output([sys.executable, "-c", peak, "runs", "--out", "report"], text=True).splitlines()
+    assert len(lines) < 150 and int(lines[-1]) < 1e6 and len(table("verdicts")) == variants - 1

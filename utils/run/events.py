@@ -87,6 +87,10 @@ def _records(path: Path) -> Iterator[bytes]:
         start = end + 4
 
 
+def ends_in_mid_record(path: Path) -> bool:
+    return sum(len(record) + 16 for record in _records(path)) < path.stat().st_size
+
+
 def read_events(path: Path, containing: bytes) -> Iterator[Event]:
     """The whole events of one file. TensorBoard's own reader checksums and parses every event, wanted or not."""
     return (Event.FromString(record) for record in _records(path) if containing in record)

@@ -1,0 +1,52 @@
+"""How often rl-report's 95% intervals hold the truth, and how often it calls one of two equal variants better."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import product
+from statistics import fmean
+
+import numpy as np
+import tyro
+
+from evals.report import intervals
+
+Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+
+def two_peaks(failures: float) -> Draw:
+    return lambda rng, size: rng.normal(size=size) + 10 * (rng.random(size) > failures)
+
+
+SHAPES: dict[str, Draw] = {"normal": lambda rng, size: rng.normal(size=size)}
+SHAPES |= {f"{share:.0%} of seeds fail": two_peaks(share) for share in (0.5, 0.3)}
+
+
+def simulate(draw: Draw, seeds: int, envs: int, trials: int) -> dict[str, float]:
+    """The share of right answers, for each interval that this many seeds are given."""
+    rng, levels, gain = np.random.default_rng(0), 0.5 * np.arange(envs)[:, None], 1.0
+    many, others = draw(rng, (2, envs, 100_000)) + levels
+    middle, chance = intervals.interquartile_mean(list(many)).value, np.mean(many + gain > others)
+    right = defaultdict(list)
+    for _ in range(trials):
+        first, second = draw(rng, (2, envs, seeds)) + levels
+        alike, p_value = intervals.probability_of_improvement(first, second)
+        right["verdict on equals"].append(intervals.verdict(alike, p_value) == "not shown")
+        for name, estimate, truth in (
+            ("mean", intervals.mean(first[0]), many[0].mean()),
+            ("interquartile mean", intervals.interquartile_mean(first), middle),
+            ("improvement on an equal", alike, 0.5),
+            ("improvement on a worse", intervals.probability_of_improvement(first + gain, second)[0], chance),
+        ):
+            if not np.isnan(estimate.low):
+                right[name].append(estimate.low <= truth <= estimate.high)
+    return {name: fmean(answers) for name, answers in right.items()}
+
+
+def main(trials: int = 2000) -> None:
+    for shape, envs, seeds in product(SHAPES, (1, 4), (3, 5, 10)):
+        shares = simulate(SHAPES[shape], seeds, envs, trials)
+        print(f"{shape}, {envs} env(s), {seeds} seeds:", ", ".join(f"{name} {x:.1%}" for name, x in shares.items()))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
