@@ -4,7 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,7 +30,7 @@ def positive(text: str) -> int:
 
 
 def start_script(
-    command: Sequence[object], home: Path, cores: Sequence[int] = (), **options: Any
+    command: Sequence[object], home: Path, cores: Sequence[int] = (), variables: Mapping[str, str] = {}, **options: Any
 ) -> subprocess.Popen[Any]:
     """Python, with `command` as its arguments. It finds modules in `home`, the script's own folder.
 
@@ -38,7 +38,7 @@ def start_script(
     """
     paths = [home.absolute(), *filter(None, [os.environ.get("PYTHONPATH")]), PACKAGES]
     env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)  # so that runs can share a GPU
-    env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+    env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1", **variables}
     if cores:
         env |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(len(cores)))
     pins = bool(cores) and hasattr(os, "sched_setaffinity")

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from evals.report.scores import final_score
 from utils import folder
 from utils.archive import open_archive
 from utils.errors import UserError, one_line
+from utils.final_score import final_score
 from utils.flags.spelling import literal
 from utils.run.events import Curve, ends_in_mid_record, read_curve, read_events
 from utils.run_flags import STEERING_FLAGS

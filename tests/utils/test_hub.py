@@ -29,15 +29,22 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if "whoami" in self.path:
-            return self.reply({"name": "lab"})
-        self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
+            return self.reply({"name": "lab", "auth": {"accessToken": self.server.token}}, self.server.whoami_status)
+        repo = "/".join(self.path.partition("?")[0].split("/")[3:5])
+        files = self.server.repos[repo]
+        if "/tree/" in self.path:
+            return self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files])
+        card = yaml.safe_load(files["README.md"].decode().split("---\n")[1]) if "README.md" in files else None
+        self.reply({"id": repo, "cardData": card})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path.endswith("/repos/create"):
             request = json.loads(body)
-            self.server.repo = f"{request['organization']}/{request['name']}"
-            return self.reply({"url": f"{self.server.url}/{self.server.repo}"})
+            self.server.repo = repo = f"{request.get('organization') or 'lab'}/{request['name']}"
+            status = 409 if repo in self.server.repos else 200
+            self.server.files = self.server.repos.setdefault(repo, {})
+            return self.reply({"url": f"{self.server.url}/{repo}"}, status)
         if "preupload" in self.path:
             files = json.loads(body)["files"]
             return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
@@ -57,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.files, server.refuses = f"http://127.0.0.1:{server.server_port}", {}, False
+        server.repos, server.token, server.whoami_status = {}, {"role": "write"}, 200
         server.env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         server.env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "token", "NO_PROXY": "*"}
         server.env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -67,7 +75,6 @@ def hub(tmp_path):
 
 @pytest.mark.parametrize("script", SHORT)
 def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
-    hub.files["events.out.tfevents.of-an-earlier-upload"] = b""
     run(script, SHORT[script], BRIEF, "--upload-model --run-dir run --exp-name", ["<b>mine</b>|x"], env=hub.env)
     (log,) = Path("run").glob("events.*")
     names = {model_path("run").name, f"{script}.py", log.name, "config.json", "results.json", "replay.mp4", "README.md"}
@@ -102,3 +109,37 @@ def test_a_missing_login_is_reported_before_training(hub):
     del hub.env["HF_TOKEN"]
     assert "hf auth login" in run(TD3, SHORT[TD3], "--upload-model", env=hub.env, code=1)
     assert not Path("runs").exists()
+
+
+def test_variants_get_a_repository_each_and_a_repeat_replaces_its_own(hub):
+    for run_dir, tau in (("a", 0.1), ("b", 0.2), ("a2", 0.1), ("b2", 0.2)):
+        run(TD3, SHORT[TD3], BRIEF, f"--upload-model --tau {tau} --run-dir {run_dir}", env=hub.env)
+    run(TD3, "--evaluate b2 --upload-model", env=hub.env)
+    plain, other = hub.repos
+    assert plain == f"lab/Pendulum-v1-{TD3}-seed1" and other.startswith(f"{plain}-")
+    for files, run_dir in zip(hub.repos.values(), ("a2", "b2"), strict=True):
+        assert files["config.json"] == Path(run_dir, "config.json").read_bytes()
+        assert [name for name in files if "events" in name] == [log.name for log in Path(run_dir).glob("events.*")]
+
+
+def test_a_rate_limit_on_the_login_check_stops_no_run(hub):
+    hub.whoami_status = 429
+    assert "did not confirm" in run(TD3, SHORT[TD3], BRIEF, "--upload-model --run-dir run", env=hub.env)
+    assert hub.files[model_path("run").name] == model_path("run").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("token", "status", "said"),
+    [
+        ({"role": "read"}, 200, "only reads"),
+        (
+            {"role": "fineGrained", "fineGrained": {"scoped": [{"permissions": ["repo.content.read"]}]}},
+            200,
+            "only reads",
+        ),
+        ({}, 401, "hf auth login"),
+    ],
+)
+def test_a_token_that_cannot_upload_is_refused_before_training(token, status, said, hub):
+    hub.token, hub.whoami_status = token, status
+    assert said in run(TD3, SHORT[TD3], "--upload-model", env=hub.env, code=1) and not Path("runs").exists()

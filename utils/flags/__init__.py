@@ -74,6 +74,7 @@ def parse_args(
     if {"-h", "--help"} & set(argv):
         _show_help(args_type, argv, aliases or {})
     limit_threads()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 75% of a GPU that others may share
     typed = respell(argv, args_type, aliases or {})
     args = _parse(args_type, typed, {})
     preset = {"preset": args.preset} if "preset" in typed else {}

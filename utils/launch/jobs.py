@@ -6,9 +6,13 @@ import itertools
 import json
 import re
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+from tqdm import tqdm
 
 from utils import folder
 from utils.commands import last_line, start_script
@@ -38,9 +42,12 @@ class Job:
     def finished(self) -> bool:
         return (self.run_dir / folder.RESULTS).exists()
 
-    def start(self, cores: Sequence[int] = (), **options: Any) -> subprocess.Popen[Any]:
-        with folder.writing(self.log, "choose another --out"), self.log.open("ab") as log:
-            return start_script(self.command, self.home, cores, stdout=log, stderr=log, **options)
+    def receipt(self, kind: str) -> Path:
+        """The file with the id of the process or the Slurm job that last had the run."""
+        return self.run_dir.with_name(f".{self.run_dir.name}.{kind}")
+
+    def start(self, log: BinaryIO, cores: Sequence[int] = (), **options: Any) -> subprocess.Popen[Any]:
+        return start_script(self.command, self.home, cores, stdout=log, stderr=log, **options)
 
     def latest_news(self) -> str:
         if not self.log.exists():
@@ -48,6 +55,19 @@ class Job:
         with self.log.open("rb") as log:
             log.seek(max(self.log.stat().st_size - 2000, 0))
             return last_line(log.read().decode(errors="replace"))
+
+
+def say(news: str) -> None:
+    tqdm.write(news)
+    sys.stdout.flush()
+
+
+def keep_snapshots(snapshots: set[Path], source: bytes) -> None:
+    for snapshot in snapshots:
+        with folder.writing(snapshot, "choose another --out"):
+            snapshot.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(snapshot.with_name(".lock")):  # another launcher may be writing it too
+                folder.write_bytes(snapshot, source)
 
 
 def plan(
@@ -61,24 +81,24 @@ def plan(
             raise UserError(
                 f"rl-launch sets {name} itself; " + (f"use {OWN_FLAGS[name]}" if OWN_FLAGS[name] else "leave it out")
             )
-    if len(axes) < len(grid) or set(map(_field, axes)) & set(map(_field, dict(fixed))):
+    if len(axes) < len(grid) or set(map(field_of, axes)) & set(map(field_of, dict(fixed))):
         raise UserError("a flag of --grid is given twice; put all its values in one --grid, and nowhere else")
 
     variants = []
     for point in itertools.product(*axes.values()):
         crossed = [(name, [value]) for name, value in zip(axes, point, strict=True)]
-        settings = sorted(fixed + crossed, key=lambda setting: _field(setting[0]))  # so order is no difference
+        settings = sorted(fixed + crossed, key=lambda setting: field_of(setting[0]))  # so order is no difference
         label = folder.safe_name("-".join([script.stem, *(f"{name[2:]}-{value}" for name, (value,) in crossed)]))
-        digest = _digest(source + json.dumps(settings).encode())
+        version = digest(source + json.dumps(settings).encode())
         # A variant that was first launched under another name is still the same variant.
-        path = next(out.glob(f"{folder.safe_name(script.stem)}*-{digest}"), out / f"{label}-{digest}")
+        path = next(out.glob(f"{folder.safe_name(script.stem)}*-{version}"), out / f"{label}-{version}")
         words = [word for name, values in fixed + crossed for word in _spelt(name, values)]
         variants.append((path, words))
 
     jobs = []
     for seed, env_id, (path, words) in itertools.product(seeds, env_ids or [""], variants):
         name = folder.safe_name(env_id)
-        name += f"-{_digest(env_id.encode())}" if env_id and name != env_id else ""  # two ids may share a safe name
+        name += f"-{digest(env_id.encode())}" if env_id and name != env_id else ""  # two ids may share a safe name
         own = ["--env-id", env_id] * bool(env_id) + ["--seed", str(seed)]
         jobs.append(Job(path / script.name, path / f"{name}__seed{seed}", (*words, *own), script.parent))
     return list(dict.fromkeys(jobs))
@@ -92,7 +112,7 @@ def _axis(text: str) -> tuple[str, list[str]]:
     return flag(name.lstrip("-")), [value.strip() for value in values]
 
 
-def _field(name: str) -> str:
+def field_of(name: str) -> str:
     return name.removeprefix("--").removeprefix("no-")
 
 
@@ -100,5 +120,5 @@ def _spelt(name: str, values: list[str]) -> list[str]:
     return [f"{name}={values[0]}"] if values and values[0].startswith("--") else [name, *values]
 
 
-def _digest(content: bytes) -> str:
+def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:8]

@@ -1,6 +1,8 @@
 """Sharing a trained model on the Hugging Face Hub."""
 
 import dataclasses
+import hashlib
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,7 +10,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from utils import folder
-from utils.errors import UserError, require_extra
+from utils.errors import UserError, require_extra, warn
 from utils.models import model_bytes
 from utils.ranges import flag
 from utils.run.events import markdown_table, markdown_text
@@ -16,25 +18,62 @@ from utils.run_flags import STEERING_FLAGS, run_flags
 
 
 def repository(args: Any) -> str:
-    """Where the model will go. Checks the login, so that a missing one shows before training."""
+    """Where the model will go. Checks the login, so that one that cannot upload shows before training."""
     require_extra("hub", "huggingface_hub")
-    from huggingface_hub import get_token, utils, whoami
+    from huggingface_hub import errors, get_token, utils, whoami
 
     flags = run_flags(args)
     if not flags.eval_episodes:
         raise UserError("--upload-model publishes a score, and --eval-episodes is 0")
     if not get_token():
         raise UserError("--upload-model needs a Hugging Face login; run `hf auth login`, or set HF_TOKEN")
+    name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{flags.exp_name}") + f"-seed{flags.seed}")
+    repo_id = f"{flags.hf_entity}/{name}" if flags.hf_entity else name  # the Hub puts a bare name under the user's
     try:
-        user = whoami()["name"]
-        name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{flags.exp_name}") + f"-seed{flags.seed}")
-        repo_id = f"{flags.hf_entity or user}/{name}"
         utils.validate_repo_id(repo_id)
+        account = whoami()
     except Exception as error:  # the Hub's errors and its HTTP library's share no narrower base
-        raise UserError(
-            f"--upload-model cannot use the Hub ({error}); check `hf auth login` and --hf-entity"
-        ) from error
+        if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403):
+            raise UserError(
+                f"--upload-model cannot use the Hub ({error}); check `hf auth login` and --hf-entity"
+            ) from error
+        warn(f"the Hub did not confirm the login ({error}); going on, since an upload can be repeated")
+        return repo_id
+    if not _may_write(account.get("auth", {}).get("accessToken") or {}):
+        raise UserError("--upload-model needs a token that may write, and this one only reads; run `hf auth login`")
     return repo_id
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _may_write(token: dict[str, Any]) -> bool:
+    if scopes := token.get("fineGrained", {}).get("scoped"):
+        return any(re.fullmatch(r"repo\..*write", right) for scope in scopes for right in scope.get("permissions", ()))
+    return token.get("role") != "read"
+
+
+def _variant(settings: dict[str, Any], script: Path) -> str:
+    learnt = {name: value for name, value in settings.items() if name not in STEERING_FLAGS - {"total_timesteps"}}
+    return hashlib.sha256(script.read_bytes() + json.dumps(learnt, sort_keys=True, default=str).encode()).hexdigest()[
+        :8
+    ]
+
+
+def _claim(api: Any, repo_id: str, variant: str) -> Any:
+    """The repository's address. The first variant has the plain name, and any other adds its digest."""
+    try:
+        return api.create_repo(repo_id)
+    except Exception as error:
+        if _status(error) != 409:
+            raise
+    url = api.create_repo(repo_id, exist_ok=True)
+    card = api.model_info(url.repo_id).card_data
+    if card and card.get("variant") == f"v{variant}":
+        return url
+    owner, name = url.repo_id.split("/")
+    return api.create_repo(f"{owner}/{name[:87].rstrip('.-')}-{variant}", exist_ok=True)  # a name has at most 96
 
 
 def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[float], video: Path | None) -> None:
@@ -53,11 +92,14 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[floa
     if video:
         files["replay.mp4"] = video
     script_name = config["scripts"][-1] if config else script.name
-    files["README.md"] = model_card(repo_id, args, script_name, returns, filmed=video is not None).encode()
+    kept_script = source / script_name if config and (source / script_name).exists() else script
+    variant = _variant(config["args"] if config else dataclasses.asdict(args), kept_script)
 
     api = HfApi()
     try:
-        url = api.create_repo(repo_id, exist_ok=True)
+        url = _claim(api, repo_id, variant)
+        repo_id = url.repo_id
+        files["README.md"] = model_card(repo_id, args, script_name, returns, video is not None, variant).encode()
         stale = [
             name
             for name in api.list_repo_files(repo_id)
@@ -72,13 +114,14 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[floa
     print(f"uploaded to {url}")
 
 
-def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], filmed: bool) -> str:
+def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], filmed: bool, variant: str) -> str:
     from huggingface_hub import EvalResult, ModelCardData
 
     flags, score = run_flags(args), f"{fmean(returns):.2f} +/- {pstdev(returns):.2f}"
     result = EvalResult("reinforcement-learning", args.env_id, args.env_id, "mean_reward", score)
     tags = [args.env_id, "reinforcement-learning", "deep-reinforcement-learning", "onefile-rl"]
     header = ModelCardData(model_name=flags.exp_name, tags=tags, eval_results=[result], library_name="onefile-rl")
+    header["variant"] = f"v{variant}"  # with a letter, so that no YAML reader takes it for a number
 
     hidden = STEERING_FLAGS - {"total_timesteps"}
     settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in hidden}
