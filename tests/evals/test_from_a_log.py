@@ -143,9 +143,11 @@ def test_estimated_values_by_hand(monkeypatch):
 def test_the_best_evaluation_is_kept_across_resumes_and_returned(capsys):
     asked = "            run.evaluate_if_due(step, state)"
     copy = imported(edited_copy(TD3, "mine.py", (asked, "            print(step, run.evaluate_if_due(step, state))")))
-    flags = DRIFT, "--eval-frequency 20 --learning-rate 0.3 --hidden-sizes 8 --run-dir run --resume"
-    for steps in (100, 110, 200):
-        call(copy, *flags, "--total-timesteps", steps)
+    astray = "lambda obs: jax.device_get(", "lambda obs: 1 + 0 * jax.device_get("
+    spoilt = imported(edited_copy(TD3, "spoilt.py", astray))
+    flags = DRIFT, "--eval-frequency 20 --learning-rate 0.03 --hidden-sizes 8 --run-dir run --resume"
+    for script, steps in ((copy, 100), (copy, 160), (spoilt, 200)):
+        call(script, *flags, "--total-timesteps", steps)
         assert steps > 100 or "\n21 None\n" in (said := capsys.readouterr().out)
         call(TD3, "--evaluate run/best.cleanrl_model")
         returns = [value for _, value in scalars("run")["eval/mean_return"]]

@@ -29,6 +29,7 @@ if "13" in sys.argv:
     sys.exit("an unlucky seed")
 run_dir.mkdir()
 (run_dir / "results.json").write_text(json.dumps([sys.argv[1:], sorted(os.sched_getaffinity(0))]))
+(run_dir / "variables").write_text(json.dumps(dict(os.environ)))
 pathlib.Path("tiny.py").write_text("an edit that reaches no queued job")
 sys.exit("14" in sys.argv and "a failed upload")
 """
@@ -123,12 +124,78 @@ def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
         ("mine.py --out out --grid tau=1,0 -- --tau 1", "given twice"),
         ("mine.py --out out --grid cuda=1,0 -- --no-cuda", "given twice"),
         ("mine.py --out out --gpus 1", "needs --slurm"),
+        ("mine.py --out out --qos long", "needs --slurm"),
+        ("mine.py --out out --slurm --sbatch time=3", "use --time"),
+        ("mine.py --out out --slurm --sbatch A=lab", "long options"),
+        ("mine.py --out out --trials 3", "needs --sweep"),
         ("mine.py --out /dev/null/out", "cannot write"),
     ],
 )
 def test_refusals(flags, said):
     edited_copy(TD3, "mine.py")
     assert said in refusal(LAUNCH, flags) and not Path("out").exists()
+
+
+def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    launch("--seeds 1 2 3 4 --jobs 4")
+    seen = [json.loads((run / "variables").read_text())["CUDA_VISIBLE_DEVICES"] for run in started()]
+    assert sorted(seen) == ["3", "3", "5", "5"]
+
+
+def test_a_script_takes_no_gpu_memory_in_advance_whoever_starts_it(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    refusal(TD3, "--no-such-flag")
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+# It notes each start, and ends once there is a file "go". On SIGTERM it "saves".
+PATIENT = """
+import pathlib, signal, sys, time
+run_dir = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
+signal.signal(signal.SIGTERM, lambda *_: sys.exit((run_dir / "saved").touch() or 143))
+run_dir.mkdir(exist_ok=True)
+with open("starts", "a") as starts:
+    print(run_dir.name, file=starts)
+for _ in range(6000):
+    if pathlib.Path("go").exists():
+        sys.exit((run_dir / "results.json").touch())
+    time.sleep(0.02)
+"""
+
+
+def launcher_of_patient_runs():
+    command = [sys.executable, "-m", LAUNCH, *words("patient.py --out out --seeds 1 2 3 --jobs 2")]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def starts():
+    return sorted(Path("starts").read_text().split()) if Path("starts").exists() else []
+
+
+@pytest.mark.parametrize("first_is", ["killed", "alive"])
+def test_a_second_launcher_waits_for_the_first_ones_runs_and_starts_none_twice(first_is):
+    Path("patient.py").write_text(PATIENT)
+    first = launcher_of_patient_runs()
+    wait_until(lambda: len(starts()) == 2, first)
+    if first_is == "killed":
+        first.kill()
+    second = launcher_of_patient_runs()
+    assert sum("another launcher" in second.stdout.readline() for _ in range(3)) == 2
+    Path("go").touch()
+    assert second.wait(60) == 0 and first.wait(60) == (0 if first_is == "alive" else -signal.SIGKILL)
+    assert starts() == [f"run__seed{seed}" for seed in (1, 2, 3)]
+
+
+def test_a_relaunch_can_stop_the_runs_that_a_killed_launcher_left():
+    Path("patient.py").write_text(PATIENT)
+    first = launcher_of_patient_runs()
+    wait_until(lambda: len(starts()) == 2, first)
+    first.kill()
+    second = launcher_of_patient_runs()
+    assert sum("another launcher" in second.stdout.readline() for _ in range(3)) == 2
+    second.send_signal(signal.SIGINT)
+    assert second.wait(60) == 130 and len(list(Path("out").rglob("saved"))) == len(starts()) == 2
 
 
 @pytest.mark.slow
@@ -150,12 +217,14 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_continues_exactly():
 
 
 @pytest.mark.slow
-def test_a_preempted_job_saves_requeues_and_continues_exactly():
+@pytest.mark.parametrize("signalled", ["the task, as under proctrack/cgroup", "every process"])
+def test_a_preempted_job_saves_requeues_and_continues_exactly(signalled):
     launcher = start_launcher("--slurm --executor local --", *LONG)
     held_in_training(1, launcher)
     _controller, task, script = psutil.Process(launcher.pid).children(recursive=True)
-    for process in (script, task):  # as Slurm does: SIGTERM to every process, and then its warning
+    for process in (script, task) if signalled == "every process" else (task,):
         process.terminate()
+    wait_until(lambda: has_pending_signal(script), launcher, seconds=60)
     script.resume()
     script.wait(120)
     task.send_signal(signal.SIGUSR2)

@@ -57,7 +57,7 @@ def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
         action="append",
         default=[],
         metavar="OPTION=VALUE",
-        help="any other of sbatch's; repeat it for more",
+        help="any other of sbatch's; repeatable",
     )
     cluster.add_argument("--executor", choices=["slurm", "local"], help="local tries submitit without a cluster")
     split = argv.index("--") if "--" in argv else len(argv)

@@ -69,6 +69,9 @@ class Local:
         return ended
 
     def cancel(self, job: Job) -> None:
+        if job in self.waiting:
+            self.waiting.remove(job)
+            return
         seat = self.running[job]
         seat.cancelled = True
         if seat.process:

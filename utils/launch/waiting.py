@@ -48,6 +48,8 @@ def run_all(pool: Pool, jobs: list[Job]) -> None:
         pool.submit(list(left))
         while left:
             for job, succeeded in next(polls).items():
+                if job not in left:  # a trial that was stopped early
+                    continue
                 del left[job]
                 failed += [job] * (not succeeded)
                 say(f"{'finished' if succeeded else 'failed'} {job.run_dir}")
