@@ -153,7 +153,7 @@ def test_the_best_evaluation_is_kept_across_resumes_and_returned(capsys):
         returns = [value for _, value in scalars("run")["eval/mean_return"]]
         assert last_json(capsys.readouterr().out)["mean_return"] == pytest.approx(max(returns))
     assert returns[-1] < max(returns)
-    assert "\n20 {'mean_return': " in said
+    assert f"'mean_return': {returns[0]:.9f}"[:-5] in said.partition("\n20 {")[2].splitlines()[0]
 
 
 def test_load_policy_takes_batches():

@@ -5,13 +5,15 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from driving import AS_SHIPPED, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, run, words
 from gymnasium.spaces import Box
 
+import ppo_brittle_star_jax as ppo
 import td3_continuous_action_jax as td3
-from utils.buffer import ReplayBuffer
+from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.flags import parse_args
 
@@ -124,6 +126,35 @@ def test_updates_per_step_counts_critic_steps_after_the_warm_up(rate, critic_ste
     with np.load("run/checkpoint.npz") as saved:
         counts = [saved[f"state/{network}_optimizer/0/count"] for network in ("critic", "actor")]
     assert counts == [critic_steps, critic_steps // 2]
+
+
+def test_the_rewards_unit_follows_each_envs_discounted_return():
+    args = td3.Args(env_id="Pendulum-v1", num_envs=2, gamma=0.5, normalize_reward=True, hidden_sizes=(4,))
+    state = td3.init_state(args, td3.build_env(args))
+    assert td3.reward_unit(state) == 1
+
+    def after(state, rewards, ended):
+        returns, stats = td3.track_returns(state.returns, state.return_stats, np.float32(rewards), ended, args)
+        return state._replace(returns=returns, return_stats=stats)
+
+    state = after(after(state, [2, -4], np.array([False, True])), [2, -4], np.array([False, False]))
+    assert td3.reward_unit(state) == pytest.approx(np.std([2, -4, 3, -4]), rel=1e-3)
+    steady = after(td3.init_state(args, td3.build_env(args)), [9, 9], np.array([False, False]))
+    assert td3.reward_unit(steady) == pytest.approx(9 / 4.5)
+
+
+def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
+    args = td3.Args(env_id="Pendulum-v1", action_penalty=0.01, hidden_sizes=(4,))
+    state = td3.init_state(args, td3.build_env(args))
+    state.actor["params"]["Dense_1"] = {"kernel": np.zeros((4, 1), np.float32), "bias": np.float32([30])}
+    batch = Batch(np.ones((5, 3), np.float32), *[None] * 4)
+    grads = jax.grad(td3.actor_loss)(state.actor, state.critics[0], batch, args)
+    assert grads["params"]["Dense_1"]["bias"] == pytest.approx(2 * 0.01 * 30)
+
+
+def test_ppos_preset_gives_way_to_a_typed_flag():
+    args = parse_args(ppo.Args, ppo.model_settings, words("--env-id Hopper-v4 --preset mujoco --num-envs 4"))
+    assert dataclasses.asdict(args).items() >= (ppo.PRESETS["mujoco"] | {"num_envs": 4}).items()
 
 
 @pytest.mark.slow
