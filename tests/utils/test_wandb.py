@@ -114,18 +114,30 @@ def test_every_sweep_runs_its_script(path):
     if script == PPO and not HAS_STAR:
         pytest.skip("this sweep is the brittle star's")
     shorter = SHORT[script].replace("--env-id Pendulum-v1", "")
+    if "holdout" in sweep["parameters"]:
+        shorter = SHORT[script]
     if "init_from" in sweep["parameters"]:
         run(script, SHORT[script], "--run-dir", sweep["parameters"]["init_from"]["value"])
         shorter = ""
+    fewer = "--offline-steps 100" * ("offline_steps" in sweep["parameters"])
     for end, bound in ((0, "min"), (-1, "max")):
         choices = {
             name: rule.get("values", [rule.get("value", rule.get(bound))]) for name, rule in sweep["parameters"].items()
         }
         parameters = {name: values[end] for name, values in choices.items()}
         variables, arguments = agent(bound, parameters)
-        run(script, shorter, arguments, "--eval-episodes 1 --total-timesteps 128 --run-dir", bound, env=variables)
+        run(
+            script,
+            shorter,
+            arguments,
+            "--eval-episodes 1 --total-timesteps 128",
+            fewer,
+            "--run-dir",
+            bound,
+            env=variables,
+        )
 
         used = json.loads(Path(bound, "config.json").read_text())["args"]
-        swept = parameters.keys() - {"eval_episodes", "total_timesteps"}
+        swept = parameters.keys() - {"eval_episodes", "total_timesteps", "offline_steps"}
         assert {name: used[name] for name in swept} == {name: parameters[name] for name in swept}
         assert any(sweep["metric"]["name"] in as_dict(history.item) for history in of_kind(logs()[-1], "history"))
