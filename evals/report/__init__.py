@@ -105,12 +105,12 @@ def sections_of(
     sections = {f"A final score is {final} of {metric}. All runs are in scores.csv.": final_table(groups)}
     if means:
         needed = math.ceil(intervals.FEWEST_RUNS / len(envs))
-        sections[f"Across {', '.join(envs)}, with each env's lowest final score as 0 and its highest as 1."] = [
+        sections[f"Across {', '.join(envs)}, with each env's worst final score as 0 and its best as 1."] = [
             ["variant", "interquartile mean", "95% interval"],
             *([label, *interval(estimate, needed)] for label, estimate in means.items()),
         ]
     if pairs:
-        caption = "Does a run of the variant tend to score above one of the other, on the envs that they share?"
+        caption = "Does a run of the variant tend to beat one of the other, on the envs that they share?"
         caption += f" The verdicts allow for {len(pairs)} comparisons, and are all in verdicts.csv." * (len(pairs) > 1)
         sections[caption] = [["variant", "against", "probability", "95% interval", "verdict"]]
         for each in sorted(pairs, key=lambda each: each.verdict == "not shown"):
@@ -132,6 +132,7 @@ def report(
     names: Sequence[Sequence[str]] = (),
     baseline: str | None = None,
     look: figures.Look = figures.Look(),  # noqa: B008  (it is frozen)
+    lower_is_better: bool = False,
 ) -> None:
     records, notes = collect(roots, metric, {name.lstrip("-").replace("-", "_") for name in ignored})
     for note in notes[:MOST_NOTES]:
@@ -147,7 +148,7 @@ def report(
     baseline = example.label if example else None
 
     groups = comparison.group_runs(records, order)
-    scores = comparison.normalized_scores(groups, order)
+    scores = comparison.normalized_scores(groups, order, lower_is_better)
     if baseline and baseline not in scores:
         raise UserError(f"the baseline {baseline} has no finished run with a final score")
     if not baseline and len(scores) > comparison.ALL_PAIRS_UP_TO:
@@ -213,6 +214,8 @@ def main() -> None:
     parser.add_argument("--x", choices=["steps", "time"], default="steps", help="time leaves out a run's pauses")
     parser.add_argument("--ignore", nargs="+", default=[], metavar="FLAG", help="no difference, such as init_from")
     parser.add_argument("--baseline", metavar="VARIANT", help="compare each variant with this one alone")
+    direction = "as for a cost; by default so only for tags that end in loss or error"
+    parser.add_argument("--lower-is-better", action=argparse.BooleanOptionalAction, help=direction)
     looks = parser.add_argument_group("figures")
     naming = "your name for a variant; repeat it, in the order that you want"
     looks.add_argument("--label", nargs=2, action="append", default=[], metavar=("VARIANT", "NAME"), help=naming)
@@ -223,4 +226,6 @@ def main() -> None:
     looks.add_argument("--ylabel", metavar="TEXT")
     given = parser.parse_args()
     look = figures.Look(given.smooth, given.band, given.width, given.xlabel, given.ylabel)
-    report(given.roots, given.out, given.metric, given.x == "time", given.ignore, given.label, given.baseline, look)
+    lower = given.metric.endswith(("loss", "error")) if given.lower_is_better is None else given.lower_is_better
+    by_time = given.x == "time"
+    report(given.roots, given.out, given.metric, by_time, given.ignore, given.label, given.baseline, look, lower)

@@ -80,6 +80,7 @@ def group_runs(records: list[Record], order: list[str]) -> list[Group]:
 
 def aligned_curves(runs: list[Record], by_time: bool, smooth: float) -> tuple[np.ndarray, np.ndarray]:
     """x, and each run's values there, over the span that all of them cover."""
+    runs = [run for run in runs if not run.fault] or runs  # one log that stops early would cut off the mean
     raw = [(run.curve.times if by_time else run.curve.steps, run.curve.values) for run in runs if len(run.curve.steps)]
     if not raw:
         return np.zeros(0), np.zeros((1, 0))
@@ -99,12 +100,12 @@ def _moving_average(x: np.ndarray, y: np.ndarray, share: float) -> tuple[np.ndar
     return tuple((sums[:, past] - sums[:, first]) / (past - first))
 
 
-def normalized_scores(groups: list[Group], order: list[str]) -> Scores:
-    """From finished runs. In each env the lowest final score is 0 and the highest is 1."""
+def normalized_scores(groups: list[Group], order: list[str], lower_is_better: bool = False) -> Scores:
+    """From finished runs. In each env the worst final score is 0 and the best is 1."""
     scores: Scores = {label: {} for label in order}
     finished = (group for group in groups if group.counted[0].finished and len(group.scores))
     for env, members in itertools.groupby(finished, key=lambda group: group.env):
-        finals = {group.label: group.scores for group in members}
+        finals = {group.label: -group.scores if lower_is_better else group.scores for group in members}
         everything = np.concatenate(list(finals.values()))
         lowest, span = everything.min(), np.ptp(everything) or 1
         for label, values in finals.items():
@@ -129,14 +130,16 @@ def compare(groups: list[Group], scores: Scores, baseline: str | None) -> list[C
     strata = {pair: [[scores[label][env] for env in envs] for label in pair] for pair, envs in shared.items()}
     tests = {pair: intervals.probability_of_improvement(*both) for pair, both in strata.items()}
     needed = {count: intervals.seeds_for_a_verdict(count, len(tests)) for count in set(map(len, shared.values()))}
-    # The seeds that broke are likely the worst, so the rest would flatter their variant.
-    flawed = {(group.label, group.env) for group in groups if len(group.scores) < len(group.counted)}
+    # The seeds that broke or diverged are likely the worst, so the rest would flatter their variant.
+    flawed = {
+        (group.label, group.env) for group in groups if group.unfinished or any(run.fault for run in group.counted)
+    }
     comparisons = []
     for pair, p_value in zip(tests, intervals.holm([p_value for _, p_value in tests.values()]), strict=True):
         improvement, seeds = tests[pair][0], needed[len(shared[pair])]
         verdict, reason = intervals.verdict(improvement, p_value), ""
         if any(flaw in flawed for flaw in itertools.product(pair, scores[pair[0]].keys() | scores[pair[1]].keys())):
-            verdict, reason = "not shown", "a run has no final score"
+            verdict, reason = "not shown", "a run is unfinished, or has no final score"
         elif verdict == "not shown" and min(map(len, itertools.chain(*strata[pair]))) < seeds:
             reason = f"needs {seeds} seeds"
         comparisons.append(Comparison(*pair, improvement, p_value, verdict, reason))

@@ -76,7 +76,7 @@ def draw_group(axes: Axes, group: Group, by_time: bool, window: float, band: str
     else:
         ends = (mean - margin, mean + margin) if band == "interval" else (values.min(0), values.max(0))
         axes.fill_between(x / unit, *ends, color=colour, alpha=0.18, linewidth=0)
-    for run in group.unfinished if finished else []:
+    for run in group.unfinished + [run for run in group.counted if run.fault] if finished else []:
         x, (own,) = aligned_curves([run], by_time, window)
         axes.plot(x / unit, own, color=colour, linestyle=":", linewidth=0.7)
 
@@ -99,8 +99,8 @@ def draw_curves(groups: list[Group], labels: list[str], metric: str, by_time: bo
         keys.append(Line2D([], [], color="grey", linewidth=0.5, label=BANDS[band]))
     elif max(seeds) >= (FEWEST_RUNS if band == "interval" else 2):
         keys.append(Patch(color="grey", alpha=0.3, linewidth=0, label=BANDS[band]))
-    if any(group.unfinished for group in groups):
-        keys.append(Line2D([], [], color="grey", linestyle=":", label="unfinished"))
+    if any(group.unfinished or len(group.scores) < len(group.counted) for group in groups):
+        keys.append(Line2D([], [], color="grey", linestyle=":", label="incomplete"))
     hand_overs = {(group.env, int(group.counted[0].flags.get("offline_steps", 0))) for group in groups if not by_time}
     if hand_overs := {(env, step) for env, step in hand_overs if step}:
         keys.append(Line2D([], [], color="grey", marker="|", markersize=8, linestyle="", label="online from here"))

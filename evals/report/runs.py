@@ -23,6 +23,7 @@ from utils.run.events import Curve, ends_in_mid_record, read_curve, read_events
 from utils.run_flags import STEERING_FLAGS
 
 LOGS = "events.out.tfevents.*"
+NEVER_LOGGED = "it has not logged the metric"
 NO_DIFFERENCE = STEERING_FLAGS - {"total_timesteps"} | {"seed", "env_id", "exp_name"}
 
 
@@ -59,10 +60,14 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
         # A seed is one sample, however many folders hold it.
         key = record.env, record.seed, record.name, record.code, *sorted(record.flags.items())
         if twin := distinct.get(key):
-            lesser, record = sorted((record, twin), key=lambda run: (run.finished, run.curve.steps[-1]))
+            lesser, record = sorted((record, twin), key=lambda run: (run.finished, run.curve.steps.max(initial=0)))
             notes.append(f"skipped {lesser.path}: it has the script, flags and seed of {record.path}")
         distinct[key] = record
-    records = list(distinct.values())
+    # A seed that lacks the metric counts against its variant, unless the variant has no such metric.
+    logging = {key[:1] + key[2:] for key, run in distinct.items() if run.fault != NEVER_LOGGED}
+    records = [run for key, run in distinct.items() if key[:1] + key[2:] in logging]
+    others = (run for key, run in distinct.items() if key[:1] + key[2:] not in logging)
+    notes += [f"skipped {run.path}: it has not logged {metric}" for run in others]
     name_envs(records)
     label(records)
     return records, notes + [f"{run.path} has no final score: {run.fault}" for run in records if run.fault]
@@ -99,10 +104,8 @@ def read_record(path: Path, metric: str) -> Record:
         # Its evaluations, if it has any, need not fall on the last step.
         end = float(args.get("total_timesteps", reached)) if finished and not metric.startswith("eval/") else 0
     curve = read_curve(path, metric, training_time=True)
-    if not len(curve.steps):
-        raise UserError(f"it has not logged {metric}")
-    score, fault = final_score(curve, metric, end)
-    if config and finished and _log_is_cut(path):
+    score, fault = final_score(curve, metric, end) if len(curve.steps) else (np.nan, NEVER_LOGGED)
+    if config and finished and len(curve.steps) and _log_is_cut(path):
         score, fault = np.nan, "its event files are cut short"
     curve = Curve(*(column[np.isfinite(curve.values)] for column in curve))
     if isinstance(args.get("env_kwargs"), list):  # neither their order nor their spelling is a difference

@@ -238,3 +238,24 @@ def test_a_large_report_is_short_and_small(variants, seeds):
     peak = "import evals.report as r; r.main(); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     lines = subprocess.check_output([sys.executable, "-c", peak, "runs", "--out", "report"], text=True).splitlines()
     assert len(lines) < 150 and int(lines[-1]) < 1e6 and len(table("verdicts")) == variants - 1
+
+
+@pytest.mark.parametrize("broken", [{"finished": False}, {"returns": {}}, {"returns": {50: 1}}])
+def test_a_broken_seed_gives_no_verdict_and_does_not_shorten_the_curve(broken):
+    for seed in range(6):
+        fake_run(f"a{seed}", seed, seed)
+        fake_run(f"b{seed}", seed + 10, seed, tau=0.2)
+    call(REPORT, "runs --out report")
+    assert table("verdicts")[0]["verdict"] == "worse"
+    fake_run("diverged", 0, 7, tau=0.2, **broken)
+    call(REPORT, "runs --out report")
+    assert table("verdicts")[0]["verdict"] == "not shown" and len(table("scores")) == 13
+    assert max(float(row["step"]) for row in table("curves") if row["variant"] == "tau=0.2") > 900
+
+
+def test_a_lower_cost_is_better():
+    for seed in range(6):
+        fake_run(f"a{seed}", seed, seed)
+        fake_run(f"b{seed}", seed + 10, seed, tau=0.2)
+    call(REPORT, "runs --out report --lower-is-better")
+    assert [table("verdicts")[0][key] for key in ("variant", "verdict")] == ["tau=0.1", "better"]

@@ -187,15 +187,20 @@ def test_a_second_launcher_waits_for_the_first_ones_runs_and_starts_none_twice(f
     assert starts() == [f"run__seed{seed}" for seed in (1, 2, 3)]
 
 
-def test_a_relaunch_can_stop_the_runs_that_a_killed_launcher_left():
+@pytest.mark.parametrize("first_is", ["killed", "alive"])
+def test_ctrl_c_in_a_second_launcher_stops_only_runs_whose_launcher_is_gone(first_is):
     Path("patient.py").write_text(PATIENT)
     first = launcher_of_patient_runs()
     wait_until(lambda: len(starts()) == 2, first)
-    first.kill()
+    if first_is == "killed":
+        first.kill()
+        first.wait()
     second = launcher_of_patient_runs()
     assert sum("another launcher" in second.stdout.readline() for _ in range(3)) == 2
     second.send_signal(signal.SIGINT)
-    assert second.wait(60) == 130 and len(list(Path("out").rglob("saved"))) == len(starts()) == 2
+    assert second.wait(60) == 130 and len(list(Path("out").rglob("saved"))) == 2 * (first_is == "killed")
+    Path("go").touch()
+    assert first.wait(60) == (0 if first_is == "alive" else -signal.SIGKILL)
 
 
 @pytest.mark.slow

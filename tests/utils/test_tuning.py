@@ -111,13 +111,27 @@ def test_a_grid_runs_each_point_on_each_seed_and_may_minimize(capsys):
     assert "--x=0.1" in capsys.readouterr().out.splitlines()[-1]
 
 
+@pytest.mark.slow
+def test_flags_that_fail_on_a_seed_neither_win_nor_block_the_sweep(capsys):
+    write_sweep({"values": [9, 0.7, 0.5]}, method="grid")
+    Path("hill.py").write_text(HILL.replace("if x > 1:", "if x > 1 or (x, flags['seed']) == (0.7, '2'):"))
+    call(*LAUNCH)
+    assert "--x=0.5" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_narrow_range_keeps_its_digits_and_its_ends():
+    axis = read_sweep(write_sweep({"min": 0.999, "max": 0.99999}), []).space["--x"]
+    values = [float(axis(u)) for u in np.linspace(0, 1, 101)]
+    assert len(set(values)) == 101 and (min(values), max(values)) == (0.999, 0.99999)
+
+
 def test_a_sweep_that_cannot_work_stops_soon_and_spends_no_trial(capsys):
     write_sweep({"min": 2.0, "max": 3.0})
     for _ in range(2):
         assert "none has succeeded: x is too large" in refusal(*LAUNCH, "--trials 100")
         assert "of which 0 are done" in capsys.readouterr().out
     write_sweep(metric={"name": "eval/hieght"})
-    assert "never logged the sweep's metric eval/hieght" in refusal(*LAUNCH, "--trials 100")
+    assert "ended with no eval/hieght" in refusal(*LAUNCH, "--trials 100")
 
 
 @pytest.mark.slow

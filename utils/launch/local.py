@@ -54,9 +54,9 @@ class Local:
         while self.waiting and self.free:
             busy = [seat.gpu for seat in self.running.values()]
             job, seat = self.waiting.popleft(), Seat(self.free.pop(), min(self.gpus, key=busy.count, default=None))
-            self.running[job] = seat
             if not self._claim(job, seat):
                 say(f"waiting for {job.run_dir}, which another launcher started")
+            self.running[job] = seat
         time.sleep(0.2)
         ended = {}
         for job, seat in list(self.running.items()):
@@ -78,15 +78,18 @@ class Local:
             seat.process.terminate()
             return
         with suppress(OSError, ValueError, psutil.Error):  # it has ended, or is on another machine
-            process = psutil.Process(int(job.receipt("pid").read_text()))
-            if str(job.log.resolve()) in (file.path for file in process.open_files()):
+            pid, launcher = map(int, job.receipt("pid").read_text().split())
+            process = psutil.Process(pid)
+            if process.ppid() != launcher and str(job.log.resolve()) in (file.path for file in process.open_files()):
                 process.terminate()
+                return
+        self.free.append(self.running.pop(job).cores)  # it stays its own launcher's
 
     def stop(self, cause: signal.Signals | None) -> str:
         """Make the runs save and end. A second Ctrl-C kills them. Returns what became of them."""
         self.waiting.clear()
         try:
-            for job in self.running:
+            for job in list(self.running):
                 self.cancel(job)
             while self.running:
                 self.poll()
@@ -94,7 +97,7 @@ class Local:
             for process in filter(None, (seat.process for seat in self.running.values())):
                 process.kill()
                 process.wait()
-        return "the runs are saved; the same command continues them"
+        return "this launcher's runs are saved; the same command continues them"
 
     def _claim(self, job: Job, seat: Seat) -> bool:
         """Start the job if it needs that. False if another process has it."""
@@ -107,6 +110,7 @@ class Local:
                 variables = {"CUDA_VISIBLE_DEVICES": seat.gpu} if seat.gpu else {}
                 # In a session of its own, it gets our one SIGTERM, and not the terminal's Ctrl-C as well.
                 seat.process = job.start(log, seat.cores, variables=variables, start_new_session=True)
-                job.receipt("pid").write_text(str(seat.process.pid))
+                with suppress(OSError):  # it only lets a later launcher stop the run
+                    job.receipt("pid").write_text(f"{seat.process.pid} {os.getpid()}")
                 say(f"started {job.run_dir}")
         return True

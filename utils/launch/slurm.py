@@ -186,8 +186,8 @@ class Slurm:
         self.running[job].cancel(check=False)
 
     def stop(self, cause: signal.Signals | None) -> str:
-        """A lost connection must not cost the jobs their places, so of the signals only Ctrl-C cancels them."""
-        if cause not in (None, signal.SIGINT):
+        """A lost connection or a refused submission must not cost the jobs their places, so only Ctrl-C cancels."""
+        if cause != signal.SIGINT:
             return "the jobs go on; the same command waits for them again"
         for job in self.running:
             self.cancel(job)

@@ -4,10 +4,12 @@ import difflib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
+import numpy as np
 import yaml
 
 from utils.errors import UserError
@@ -55,7 +57,7 @@ def read_sweep(path: Path, typed: list[str]) -> Sweep:
         return _sweep(yaml.safe_load(path.read_bytes()), typed)
     except OSError as error:
         raise UserError(f"cannot read the sweep {path}: {error.strerror}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, TypeError) as error:
         raise UserError(f"{path}: {error}") from error
 
 
@@ -73,6 +75,8 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
     command = [str(word) for word in config.get("command") or ["${program}"]]
     if "${program}" not in command:
         raise ValueError("command must hold ${program}")
+    if variable := next((word for word in command if word.startswith("${envvar:")), None):
+        raise ValueError(f"{variable} in command is not expanded here; give that flag after -- in its place")
     always = [word for word in command[command.index("${program}") :] if not word.startswith("${")] + typed
     pinned = {field_of(flag(spelt.lstrip("-"))) for spelt, _ in group(always)}
     axes = {flag(str(name)): _axis(name, rule) for name, rule in rules.items()}
@@ -81,7 +85,7 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
 
     seeds = axes.pop("--seed", None)  # a seed is no setting to choose
     axes = {name: axis for name, axis in axes.items() if field_of(name) not in pinned}
-    space = {name: axis for name, axis in axes.items() if callable(axis) or len(axis) > 1}
+    space = {name: axis for name, axis in sorted(axes.items()) if callable(axis) or len(axis) > 1}
     fixed = [f"{name}={axis[0]}" for name, axis in axes.items() if isinstance(axis, list) and len(axis) == 1]
     if not space:
         raise ValueError("no flag but the seed has more than one value, so there is nothing to tune")
@@ -89,7 +93,7 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
         raise ValueError("tuning env_id would only find the easiest env; choose one, as in -- --env-id Hopper-v4")
     if method == "grid" and (ranges := [name for name, axis in space.items() if callable(axis)]):
         raise ValueError(f"a grid needs a list of values for {ranges[0]}")
-    listed = [int(seed) for seed in seeds] if isinstance(seeds, list) else []
+    listed = [int(seed) for seed in (map(seeds, np.linspace(0, 1, 20)) if callable(seeds) else seeds or [])]
     identity = yaml.safe_dump([method, metric["name"], metric.get("goal"), rules, always])
     maximize = metric.get("goal") == "maximize"
     return Sweep(
@@ -117,12 +121,16 @@ def _axis(name: str, rule: Any) -> Axis:
     ends = ("mu", "sigma") if "normal" in kind else ("min", "max")
     try:  # YAML reads 1e-4 as text
         first, second, step = (float(({"mu": 0, "sigma": 1, "q": 1} | rule)[key]) for key in (*ends, "q"))
+        # Enough to tell 0.9991 from 0.9992, and to spell the ends, so that rounding cannot pass them.
+        low, high = (quantile(u, first, second) for u in (0.4, 0.6))
+        digits = 4 + max(int(math.log10(abs(high / (high - low)))), 0) if high and high != low else 4
+        digits = max(digits, *(len(Decimal(str(end)).normalize().as_tuple().digits) for end in (first, second)))
 
         def value_at(u: float) -> str:
             value = quantile(min(max(u, MARGIN), 1 - MARGIN), first, second)
             if kind.startswith("q_"):
                 return f"{round(value / step) * step:.12g}"
-            return str(value) if kind == "int_uniform" else f"{value:.4g}"
+            return str(value) if kind == "int_uniform" else f"{value:.{digits}g}"
 
         if not (math.isfinite(float(value_at(0)) + float(value_at(1))) and ("normal" in kind or first <= second)):
             raise ValueError

@@ -4,7 +4,7 @@ import itertools
 import math
 import shlex
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
 
@@ -22,7 +22,7 @@ from utils.launch.waiting import Pool, run_all, watching
 from utils.run.events import read_curve
 
 FRESH_SEEDS = 3
-MOST_FAILURES = 3  # before any trial has succeeded
+MOST_FAILURES = 3  # sets of flags, before any trial has succeeded
 # A trial reports at each tenth of its run. From the third, it stops if its best is under the finished trials' median.
 PRUNER = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3)
 
@@ -77,7 +77,7 @@ class Search:
             folder.read_json(job.run_dir / folder.RESULTS) or {},
         )
         if not len(curve.steps):
-            raise UserError(f"{job.run_dir} has finished, and never logged the sweep's metric {self.sweep.metric}")
+            return math.nan
         return final_score(curve, self.sweep.metric, results.get("global_step", 0))[0]
 
     def run(self, pool: Pool, budget: int) -> tuple[list[str], int]:
@@ -96,11 +96,16 @@ class Search:
         say(f"{budget} trials, of which {self.count - len(unfinished)} are done, in {self.snapshot.parent}")
 
         running: dict[Job, optuna.Trial] = {}
-        failed: dict[Job, optuna.Trial] = {}
-        next_look = 0.0
+        failed: dict[optuna.Trial, str] = {}  # with the causes
+        first_new, next_look = self.count, 0.0
+
+        def may_start() -> bool:
+            doubts = {tuple(trial.user_attrs["flags"]) for trial in failed if trial.number >= first_new}
+            return bool(unfinished) or (self.count < budget and len(doubts) < MOST_FAILURES)
+
         with watching(pool) as polls:
-            while running or unfinished or self.count < budget:
-                while len(running) < pool.slots and (unfinished or self.count < budget):
+            while running or may_start():
+                while len(running) < pool.slots and may_start():
                     trial = unfinished.pop(0) if unfinished else study.ask()
                     self.count = max(self.count, trial.number + 1)
                     running[job := self._job_of(trial)] = trial
@@ -113,9 +118,12 @@ class Search:
                         study.tell(ended, score)
                         say(f"trial {ended.number}: {score:.4g} with {shlex.join(ended.user_attrs['flags'])}")
                     else:
-                        failed[job] = ended
-                        say(f"trial {ended.number} failed; {job.log}: {job.latest_news()}")
-                self._settle(study, failed, limit=MOST_FAILURES if running or self.count < budget else 1)
+                        failed[ended] = f"it ended with no {self.sweep.metric}" if succeeded else job.latest_news()
+                        say(f"trial {ended.number} failed; {job.log}: {failed[ended]}")
+                # Until some trial succeeds, a failure may not be its flags' fault. It stays open, for a relaunch.
+                while failed and study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+                    (trial := failed.popitem()[0]).set_user_attr("failed", True)
+                    study.tell(trial, state=TrialState.PRUNED)  # the sampler shuns these, but would not a FAIL
                 if self.prune and (start := time.monotonic()) >= next_look:
                     for job in [job for job, trial in running.items() if self._is_hopeless(trial, job)]:
                         study.tell(stopped := running.pop(job), state=TrialState.PRUNED)
@@ -123,10 +131,17 @@ class Search:
                         say(f"trial {stopped.number}: stopped early, with {shlex.join(stopped.user_attrs['flags'])}")
                     next_look = start + max(20 * (time.monotonic() - start), 0.5)  # long logs take time to read
 
-        alike = defaultdict(list)
-        for each in study.get_trials(states=[TrialState.COMPLETE]):
-            alike[tuple(each.user_attrs["flags"])].append(each)
-        best = (max if self.sweep.maximize else min)(alike, key=lambda flags: fmean(t.values[0] for t in alike[flags]))
+        if failed:
+            raise UserError(f"{len(failed)} trials failed, and none has succeeded: {next(iter(failed.values()))}")
+        return self._best(study)
+
+    def _best(self, study: optuna.Study) -> tuple[list[str], int]:
+        """Of the flags that failed least often, those with the best mean."""
+        alike, sign = defaultdict(list), -1 if self.sweep.maximize else 1
+        for trial in study.get_trials(states=[TrialState.COMPLETE]):
+            alike[tuple(trial.user_attrs["flags"])].append(trial)
+        failures = Counter(tuple(trial.user_attrs["flags"]) for trial in study.trials if "failed" in trial.user_attrs)
+        best = min(alike, key=lambda flags: (failures[flags], sign * fmean(trial.values[0] for trial in alike[flags])))
         return list(best), alike[best][0].number
 
     def _job_of(self, trial: optuna.Trial) -> Job:
@@ -144,14 +159,6 @@ class Search:
                 flags.append(f"{name}={value}")
         trial.set_user_attr("flags", flags)
         return self.job(f"trial{trial.number}", flags, seeds[turn])
-
-    def _settle(self, study: optuna.Study, failed: dict[Job, optuna.Trial], limit: int) -> None:
-        """Until some trial succeeds, a failure may not be its flags' fault. It stays open, so a relaunch retries it."""
-        if failed and study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
-            while failed:
-                study.tell(failed.popitem()[1], state=TrialState.PRUNED)  # the sampler shuns these, but not a FAIL
-        elif len(failed) >= limit:
-            raise UserError(f"{len(failed)} trials failed, and none has succeeded: {next(iter(failed)).latest_news()}")
 
     def _is_hopeless(self, trial: optuna.Trial, job: Job) -> bool:
         self._report(trial, job)

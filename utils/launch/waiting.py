@@ -1,7 +1,7 @@
 """Waits for jobs, wherever they run, and stops them when the launcher is told to stop."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -14,6 +14,9 @@ from utils.run.signals import StopSignals
 
 class Pool(Protocol):
     slots: int
+
+    @property
+    def running(self) -> Collection[Job]: ...
 
     def submit(self, jobs: list[Job]) -> None: ...
     def poll(self) -> dict[Job, bool]: ...
@@ -34,9 +37,9 @@ def watching(pool: Pool) -> Iterator[Iterator[dict[Job, bool]]]:
         try:
             yield polls()
         except BaseException:
-            fate = pool.stop(signals.received)
-            if signals.received:
-                say(f"{signals.received.name}: {fate}")
+            was_busy, fate = bool(pool.running), pool.stop(signals.received)
+            if was_busy:
+                say(f"{signals.received.name if signals.received else 'stopping'}: {fate}")
             raise
 
 

@@ -41,6 +41,9 @@ def repository(args: Any) -> str:
         return repo_id
     if not _may_write(account.get("auth", {}).get("accessToken") or {}):
         raise UserError("--upload-model needs a token that may write, and this one only reads; run `hf auth login`")
+    owners = [account["name"], *(org["name"] for org in account.get("orgs", ()))]
+    if flags.hf_entity and flags.hf_entity.lower() not in map(str.lower, owners):  # a token may not show them all
+        warn(f"the login shows {', '.join(owners)}, and not {flags.hf_entity}, so the upload may fail; see --hf-entity")
     return repo_id
 
 
@@ -49,7 +52,7 @@ def _status(error: Exception) -> int | None:
 
 
 def _may_write(token: dict[str, Any]) -> bool:
-    if scopes := token.get("fineGrained", {}).get("scoped"):
+    if (scopes := token.get("fineGrained", {}).get("scoped")) is not None:
         return any(re.fullmatch(r"repo\..*write", right) for scope in scopes for right in scope.get("permissions", ()))
     return token.get("role") != "read"
 
