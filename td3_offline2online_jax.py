@@ -55,7 +55,7 @@ class Args:
     total_timesteps: Count = 100_000  # env steps that follow them
     batch_size: PositiveInt = 256  # transitions per gradient step
     gamma: Fraction = 0.99  # discount per step
-    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1 / their spread in the data
+    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 2 / their spread in the data
     reward_shift: Finite = 0.0  # added to each reward after that
     normalize_obs: bool = True  # standardise observations by the dataset's mean and variance
     hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # widths of the ReLU layers in every network
@@ -346,7 +346,7 @@ def train(args: Args) -> dict[str, Any]:
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
     mean, spread = dataset.reward_moments()  # an expert's rewards are nearly equal, so the spread has a floor
-    state = init_state(args, envs.first)._replace(reward_scale=jnp.float32(1 / (max(spread, abs(mean) / 4) or 1)))
+    state = init_state(args, envs.first)._replace(reward_scale=jnp.float32(2 / (max(spread, abs(mean) / 4) or 2)))
     state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know

@@ -34,7 +34,7 @@ def score(method: str, flags: list[object], updates: int, width: int) -> float:
 def main(
     peer_path: Path,
     pendulum: tuple[Path, ...] = (),
-    updates: int = 5000,
+    updates: int = 15_000,
     width: int = 64,
     seeds: tuple[int, ...] = (11, 12, 13),
     out: Path = Path("runs/offline"),

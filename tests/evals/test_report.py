@@ -199,7 +199,7 @@ def test_a_score_that_is_not_of_the_runs_end_is_marked_and_blocks_a_verdict():
     assert stops["final_score"] == nan["final_score"] == cut["final_score"] == ""
     assert "step 50 of 1000" in stops["remark"] and "NaN" in nan["remark"] and "cut short" in cut["remark"]
     assert (long_episodes["final_score"], long_episodes["remark"]) == ("7.0", "")
-    assert list(verdicts().values()) == [("not shown", "a run has no final score")]
+    assert list(verdicts().values()) == [("not shown", "a run is unfinished, or has no final score")]
 
 
 def test_links_are_followed_modules_tell_envs_apart_and_the_order_of_env_kwargs_does_not():

@@ -49,6 +49,7 @@ SAVED_AS = {
     "semicolons and decimal commas": text(rows(), ";").replace(".", ","),
     "tabs, CRLF and a byte-order mark": "\ufeff" + text(rows(), "\t").replace("\n", "\r\n"),
     "a title": "Tank 3, January\n\n" + CLEAN,
+    "an instrument's notes": "# Exported: 2026-01-13\n# Source: tank 3\n" + CLEAN,
     "a spreadsheet's title": "Tank 3;;;;\n;;;;\n" + text(rows(), ";").replace(".", ","),
     "empty rows": text([*rows()[:9], [""] * 5, [], *rows()[9:], [""] * 5]),
     "other letter case": text(rows(), header=[f" {name.upper()} " for name in HEADER]),

@@ -45,6 +45,7 @@ class Table:
             self.header = self.rows.columns
         else:
             options = f"{quoted(exact)}, header = false, all_varchar = true, encoding = {quoted(encoding)}"
+            options += ", comment = ''"  # or notes that start with # would cost the rows below them
             self.delimiter = connection.sql(f"SELECT Delimiter FROM sniff_csv({options})").fetchall()[0][0]
             self.rows = connection.sql(f"FROM read_csv({options})")
             top, wanted = self.rows.limit(HEADER_WITHIN).fetchall(), set(map(_plain, names))
@@ -142,5 +143,7 @@ class Table:
             known = {_plain(known): known for known in self.header}
             nearest = difflib.get_close_matches(_plain(name), known, n=1, cutoff=0.5)
             fix = f"did you mean {known[nearest[0]]}?" if nearest else f"it has {', '.join(self.header[:20])}"
+            if len(self.header) == 1:
+                fix = "it reads as one column, so some line, such as one of only spaces, has another number of cells"
             raise UserError(f"{self.path} has no column {name}; {fix}")
         return places[0]
