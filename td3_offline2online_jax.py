@@ -183,6 +183,17 @@ def init_state(args: Args, env: Episodes) -> State:
     )
 
 
+def fit_to_rewards(state: State, dataset: Dataset, args: Args) -> State:
+    """Scale rewards by their spread, and start Q and V at the data's mean value, which Adam would be slow to reach."""
+    mean, spread = dataset.reward_moments()
+    scale = 2 / (max(spread, abs(mean) / 4) or 2)  # an expert's rewards are nearly equal, so the spread has a floor
+    leak = max(1 - args.gamma * (1 - dataset.terminated.mean()), 1e-3)  # level = r + gamma (1 - terminated) level
+    level = (scale * mean + args.reward_shift) / leak
+    for network in (state.value, *state.critics, *state.critic_targets):
+        network["params"][f"Dense_{len(args.hidden_dims)}"]["bias"] = jnp.float32([level])
+    return state._replace(reward_scale=jnp.float32(scale))
+
+
 def policy_action(actor: Params, obs: jax.Array, args: Args) -> Any:
     return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)[0]
 
@@ -345,8 +356,8 @@ def train(args: Args) -> dict[str, Any]:
     buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
     rng = np.random.default_rng(args.seed)
     preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
-    mean, spread = dataset.reward_moments()  # an expert's rewards are nearly equal, so the spread has a floor
-    state = init_state(args, envs.first)._replace(reward_scale=jnp.float32(2 / (max(spread, abs(mean) / 4) or 2)))
+    state = init_state(args, envs.first)
+    state = state if args.reward_scale else fit_to_rewards(state, dataset, args)
     state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know

@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib import rcsetup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -25,7 +26,7 @@ MOST_CURVES, MOST_ROWS = 14, 30
 # Without `parse_math`, a $ in a run's name would start a formula. Journals ask for fonts of type 42.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "axes.spines.top": False}
 STYLE |= {"axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25, "legend.frameon": False}
-STYLE |= {"axes.prop_cycle": mpl.rcsetup.cycler(color=COLOURS), "font.size": 8, "axes.titlesize": 9}
+STYLE |= {"axes.prop_cycle": rcsetup.cycler(color=COLOURS), "font.size": 8, "axes.titlesize": 9}
 CHARACTERS_PER_INCH = 15
 
 PLAIN_NAMES = {
@@ -68,7 +69,8 @@ def draw_group(axes: Axes, group: Group, by_time: bool, window: float, band: str
     unit, colour, finished = 60 if by_time else 1, style["color"], group.counted[0].finished
     x, values = aligned_curves(group.counted, by_time, window)
     mean, margin = mean_and_margin(values)
-    axes.plot(x / unit, mean, **style | ({} if finished else {"linestyle": ":"}), marker="o" if len(x) < 3 else "")
+    style = style if finished else style | {"linestyle": ":"}
+    axes.plot(x / unit, mean, **style, marker="o" if len(x) < 3 else "")
     if band == "seeds":
         for run in group.counted:
             x, (own,) = aligned_curves([run], by_time, window)

@@ -28,6 +28,7 @@ from driving import (
 )
 
 import td3_continuous_action_jax as td3
+import td3_offline2online_jax as o2o
 from envs.tank import logged_rows
 from evals.value import estimate_values
 from utils.datasets import Dataset
@@ -118,6 +119,20 @@ def test_the_reward_scale_does_not_depend_on_the_cuts(capsys):
         call(O2O, "--dataset tank.npz --offline-steps 1 --holdout 0", SMALL)
         scales.append(float(capsys.readouterr().out.partition("rewards times ")[2].split()[0]))
     assert scales[0] == pytest.approx(scales[1], rel=0.02)
+
+
+def test_values_start_at_the_datas_level():
+    """Rewards of 1 and 3 have the scale 2, and every second step is terminal: 4 / (1 - 0.5 * 0.5)."""
+    second = np.arange(100) % 2
+    np.savez("a.npz", observations=second, actions=0 * second, rewards=1 + 2 * second, terminals=second)
+    args = o2o.Args(env_id="ProbeDiscount-v0", gamma=0.5, hidden_dims=(4,))
+    env = o2o.build_env(args)
+    state = o2o.fit_to_rewards(o2o.init_state(args, env), Dataset("a.npz", env), args)
+    zero = np.zeros(1, np.float32)
+    values = [o2o.q_value(critic, zero, zero, args) for critic in (*state.critics, *state.critic_targets)]
+    assert state.reward_scale == 2 and [o2o.state_value(state.value, zero, args), *values] == pytest.approx(
+        [16 / 3] * 5
+    )
 
 
 def test_held_out_rows_are_never_sampled():

@@ -70,8 +70,8 @@ def read_log(table: Table, args: argparse.Namespace) -> Log:
     if not len(columns[args.reward, "number"]):
         raise UserError(f"{args.table} has no rows below its header")
     if (args.time, 1) in columns:
-        way = _way_of_dates(columns.pop((args.time, 0)), month_first := columns.pop((args.time, 1)), args.time)
-        columns[args.time, 0], wanted[args.time, 0] = way, wanted[args.time, int(way is month_first)]
+        times = _way_of_dates(columns.pop((args.time, 0)), month_first := columns.pop((args.time, 1)), args.time)
+        columns[args.time, 0], wanted[args.time, 0] = times, wanted[args.time, int(times is month_first)]
 
     for (name, kind), column in columns.items():
         if missing := np.count_nonzero(~np.isfinite(column)):
@@ -105,7 +105,7 @@ def in_order(log: Log) -> Log:
     if keys and not (placed := np.logical_and.reduce([np.isfinite(key) for key in keys])).all():
         if log.time is None:
             raise UserError(f"row {np.argmin(placed) + 1:,} below the header has no episode; fill it in, or add --time")
-        return in_order(Log(*(column if column is None else column[placed] for column in log)))
+        return in_order(Log._make(column if column is None else column[placed] for column in log))
     if log.episode is not None:
         starts = np.flatnonzero(np.append(True, log.episode[1:] != log.episode[:-1]))
         _, first, label = np.unique(log.episode[starts], return_index=True, return_inverse=True)

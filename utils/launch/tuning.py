@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
@@ -84,7 +85,7 @@ class Search:
         """Go on until there are `budget` trials. Returns the best flags, and the number of a trial that had them."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = JournalStorage(JournalFileBackend(str(self.snapshot.with_name("journal.log"))))
-        direction = "maximize" if self.sweep.maximize else "minimize"
+        direction: Any = "maximize" if self.sweep.maximize else "minimize"
         study = optuna.create_study(
             storage=storage, study_name="sweep", pruner=PRUNER, direction=direction, load_if_exists=True
         )
