@@ -20,8 +20,8 @@ class LoggedSpaces(gym.Env):
         observation_names: Sequence[str] = (),
         action_names: Sequence[str] = (),
     ) -> None:
-        self.observation_space = spaces.Box(*np.split(np.array(observation_range, np.float32), 2))
-        self.action_space = spaces.Box(*np.split(np.array(action_range, np.float32), 2))
+        seen, chosen = (np.array(ends, np.float32).reshape(2, -1) for ends in (observation_range, action_range))
+        self.observation_space, self.action_space = spaces.Box(seen[0], seen[1]), spaces.Box(chosen[0], chosen[1])
         self.observation_names, self.action_names = observation_names, action_names
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:

@@ -74,7 +74,7 @@ class OwnView:
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         """`observe`, the policy and `command` as one function that ONNX can hold: it has no complex numbers."""
         ends = np.cumsum([0, *self.sizes]).tolist()
-        cosines, sines = (np.float32(part(ARM_DIRECTIONS))[None] for part in (np.real, np.imag))
+        cosines, sines = (np.array([part(ARM_DIRECTIONS)], np.float32) for part in (np.real, np.imag))
 
         def turned_back(x: Any, y: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
             return x * cos + y * sin, y * cos - x * sin
@@ -97,7 +97,8 @@ class OwnView:
                 darker = xp.concatenate(
                     [goal[:, -1:] - goal[:, base : base + 1] for base in self.bases.tolist()], axis=1
                 )
-                way = tuple(darker @ np.float32(part(self.slope_from_bases))[:, None] for part in (np.real, np.imag))
+                slope = self.slope_from_bases[:, None]
+                way = tuple(darker @ np.array(part(slope), np.float32) for part in (np.real, np.imag))
             size = xp.sqrt(way[0] * way[0] + way[1] * way[1])
             way = xp.where(size > 0, way[0] / size, 1.0), xp.where(size > 0, way[1] / size, 0.0)
             lead = xp.argmax(way[0] * cosines + way[1] * sines, axis=1) * int(self.symmetric)

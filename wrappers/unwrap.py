@@ -54,7 +54,8 @@ class MappedPolicy:
         if (size := batch_size(plain.observation_space, obs)) is None:
             return self._act(obs)
         actions = [self._act(row) for row in iterate(batch_space(plain.observation_space, size), obs)]
-        return concatenate(plain.action_space, actions, create_empty_array(plain.action_space, size))
+        batch: Any = create_empty_array(plain.action_space, size)
+        return concatenate(plain.action_space, actions, batch)
 
     def _act(self, obs: Any) -> Any:
         for layer in reversed(self.stack):

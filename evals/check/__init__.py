@@ -54,7 +54,7 @@ class Trainer:
 
     def run(self, flags: list[Any], scratch: str) -> tuple[int, str]:
         core = self.free_cores.get()
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        output: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         process = start_script([self.script, *flags], Path.cwd(), [core], cwd=scratch, **output)
         try:
             printed = process.communicate(timeout=self.seconds)[0]
