@@ -184,11 +184,11 @@ def init_state(args: Args, env: Episodes) -> State:
 
 
 def fit_to_rewards(state: State, dataset: Dataset, args: Args) -> State:
-    """Scale rewards by their spread, and start Q and V at the data's mean value, which Adam would be slow to reach."""
+    """Scale rewards by their spread, and start Q and V no higher than the data's mean value, or unseen states lure."""
     mean, spread = dataset.reward_moments()
     scale = 2 / (max(spread, abs(mean) / 4) or 2)  # an expert's rewards are nearly equal, so the spread has a floor
     leak = max(1 - args.gamma * (1 - dataset.terminated.mean()), 1e-3)  # level = r + gamma (1 - terminated) level
-    level = (scale * mean + args.reward_shift) / leak
+    level = min((scale * mean + args.reward_shift) / leak, 0)
     for network in (state.value, *state.critics, *state.critic_targets):
         network["params"][f"Dense_{len(args.hidden_dims)}"]["bias"] = jnp.float32([level])
     return state._replace(reward_scale=jnp.float32(scale))

@@ -121,18 +121,17 @@ def test_the_reward_scale_does_not_depend_on_the_cuts(capsys):
     assert scales[0] == pytest.approx(scales[1], rel=0.02)
 
 
-def test_values_start_at_the_datas_level():
+@pytest.mark.parametrize(("sign", "level"), [(-1, -16 / 3), (1, 0)])
+def test_values_start_no_higher_than_the_datas_level(sign, level):
     """Rewards of 1 and 3 have the scale 2, and every second step is terminal: 4 / (1 - 0.5 * 0.5)."""
     second = np.arange(100) % 2
-    np.savez("a.npz", observations=second, actions=0 * second, rewards=1 + 2 * second, terminals=second)
+    np.savez("a.npz", observations=second, actions=0 * second, rewards=sign * (1 + 2 * second), terminals=second)
     args = o2o.Args(env_id="ProbeDiscount-v0", gamma=0.5, hidden_dims=(4,))
     env = o2o.build_env(args)
     state = o2o.fit_to_rewards(o2o.init_state(args, env), Dataset("a.npz", env), args)
     zero = np.zeros(1, np.float32)
     values = [o2o.q_value(critic, zero, zero, args) for critic in (*state.critics, *state.critic_targets)]
-    assert state.reward_scale == 2 and [o2o.state_value(state.value, zero, args), *values] == pytest.approx(
-        [16 / 3] * 5
-    )
+    assert state.reward_scale == 2 and [o2o.state_value(state.value, zero, args), *values] == pytest.approx([level] * 5)
 
 
 def test_held_out_rows_are_never_sampled():
