@@ -109,7 +109,7 @@ def test_a_flag_that_a_copy_adds_comes_back_with_the_model(capsys):
         ("from functools", "from enum import Enum\nfrom functools"),
         ("PRESETS = {", 'Activation = Enum("Activation", "relu tanh")\nPRESETS = {'),
         ("    n_step: ", "    actor_activation: Activation = Activation.relu\n    n_step: "),
-        ("nn.relu))", "getattr(nn, self.args.actor_activation.name)))"),
+        ("action_size), nn.relu)", "action_size), getattr(nn, self.args.actor_activation.name))"),
     )
     call(mine := imported(script), DRIFT, "--actor-activation tanh --run-dir run")
     shutil.copy(model_path("run"), "moved")
