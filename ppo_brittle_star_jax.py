@@ -31,7 +31,7 @@ from utils.normalize import Moments, init_moments, normalize, update_moments
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
 from utils.run_flags import settings_of
-from wrappers.brittle_star import make_star_or_other
+from wrappers.brittle_star import ARMS, make_star_or_other, with_body
 from wrappers.make import Episodes, Policy, unwrap_policy
 from wrappers.vector import make_envs
 
@@ -58,6 +58,8 @@ class Args:
     env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
     wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
+    policy_segments: tuple[int, ...] = keyword(())  # a larger body to make the networks for; a model brings its own
+    controller: Literal["central", "arm"] = keyword("central")  # one network for the star, or one that each arm runs
     preset: Literal["mujoco"] | None = keyword(None)  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
     num_envs: PositiveInt = 16  # envs that step side by side
@@ -80,7 +82,7 @@ class Args:
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the tanh layers in every network
     normalize_obs: bool = True  # standardise observations by their running mean and variance
     normalize_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
-    backend: Literal["native", "mjx"] | None = None  # the star's physics; by default mjx on a GPU, else native
+    backend: Literal["native", "mjx"] | None = None  # the star's physics; by default native, and mjx is for a GPU
     threads: PositiveInt | None = None  # threads for the native physics; by default one per core
 
     seed: Seed = 1  # seeds the networks, the noise and the env
@@ -93,6 +95,8 @@ class Args:
     export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
+    record_gait: str | None = keyword(None)  # with --evaluate: write the star's steps to this .csv file, and draw them
+    damage_table: bool = keyword(False)  # with --evaluate: play the star with each kind of damage to each arm
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
     eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
@@ -115,6 +119,10 @@ def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) 
     return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x)
 
 
+def controllers(args: Args) -> int:
+    return ARMS if args.controller == "arm" else 1
+
+
 class Actor(nn.Module):
     """A diagonal Gaussian: its mean, and a log standard deviation that is the same in every state."""
 
@@ -124,7 +132,9 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
         log_std = self.param("log_std", nn.initializers.constant(math.log(self.args.initial_std)), self.action_size)
-        return mlp(obs, self.args.hidden_sizes, self.action_size, gain=0.01), log_std
+        units = controllers(self.args)  # each has a part of the observation, and moves a part of the action
+        means = mlp(obs.reshape(*obs.shape[:-1], units, -1), self.args.hidden_sizes, self.action_size // units, 0.01)
+        return means.reshape(*obs.shape[:-1], self.action_size), log_std
 
 
 class Critic(nn.Module):
@@ -184,7 +194,7 @@ def init_state(args: Args, env: Any) -> State:
         critic=critic,
         optimizer=optimizer(args, args.learning_rate).init((actor, critic)),
         key=key,
-        obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
+        obs_moments=init_moments((obs.size // controllers(args),)) if args.normalize_obs else None,
         return_moments=init_moments(()) if args.normalize_reward else None,
     )
 
@@ -370,7 +380,7 @@ def load_model(state: State, path: str | Path) -> State:
 
 
 def model_settings(path: str | Path) -> dict[str, Any]:
-    return read_settings(path, MODEL_SETTINGS)
+    return with_body(read_settings(path, MODEL_SETTINGS))
 
 
 def load_policy(path: str | Path, **overrides: Any) -> Policy:

@@ -11,7 +11,9 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from envs.logged import NO_ENV
+from evals.damage import print_damage_table
 from evals.export import check_export, export
+from evals.gait import Gait, star_of
 from evals.recording import Recording
 from evals.video import Camera, check_rendering
 from utils import folder
@@ -37,6 +39,7 @@ class Evaluator:
         greedy: Callable[[Any, Any, Episodes], Policy],
     ) -> None:
         self.args, self._flags, self._greedy = args, run_flags(args), greedy
+        self._with_args = lambda other: Evaluator(other, build_env, greedy)
         self._build_env = lambda render_mode: checked(build_env(args, render_mode))
         self._films = self._flags.capture_video or self._flags.upload_model
         self._warned_of_cap = False
@@ -45,6 +48,7 @@ class Evaluator:
         if self._flags.evaluate and args.env_id == NO_ENV and (self._films or not self._flags.export):
             raise UserError("this model was trained without an env; give --env-id to play it, or only --export FILE")
         self._recording = Recording(self._flags) if self._flags.evaluate and self._flags.record_dataset else None
+        self._gait = Gait(self._flags.record_gait) if self._flags.evaluate and self._flags.record_gait else None
         if self._films:
             try:
                 with generators_preserved():
@@ -76,6 +80,8 @@ class Evaluator:
             policy = self._greedy(state, self.args, env)
             if self._recording:
                 policy = self._recording.tap(env, policy)
+            if self._gait:
+                self._gait.watch(env)
             for episode in range(self._flags.eval_episodes):
                 # A dataset must not hold the starts on which a policy learnt from it is then evaluated.
                 key = (episode, 1) if self._recording else (episode,)
@@ -84,6 +90,8 @@ class Evaluator:
                     yield self._episode(env, policy, seed, Camera(env, video) if self._films and episode == 0 else None)
                 except NotFiniteError as error:
                     raise NotFiniteError(f"in evaluation, {error}") from error
+                if self._gait:
+                    self._gait.keep_episode()
 
     def report(self, state: Any, script: str | Path, torch_policy: Any = None) -> None:
         """`--evaluate`: play the loaded state and print the result as JSON. The run's folder is only read.
@@ -98,10 +106,17 @@ class Evaluator:
                 export(Path(self._flags.export), env, self._greedy(state, args, env), torch_policy)
             if args.env_id == NO_ENV or not self._flags.eval_episodes:
                 return
+        if self._flags.damage_table:
+            with self._build_env(None) as env:
+                arms = star_of(env, "--damage-table").body.arms
+            print_damage_table(args, arms, lambda flags: list(self._with_args(flags).play(state, Path())))
+            return
         video = Path("videos", f"{folder.default_path(self._flags, time.time_ns()).name}.mp4")
         returns, means = summarize(list(self.play(state, video)))
         if self._recording:
             self._recording.write()
+        if self._gait:
+            self._gait.write()
         if video.exists():
             print(f"video: {video}")
         if repo_id:

@@ -32,9 +32,12 @@ def update_moments(moments: Moments, values: ArrayLike) -> Moments:
 
 
 def normalize(moments: Moments | None, values: ArrayLike) -> jax.Array:
-    """Standard scores, clipped to ±10. Without moments, the values themselves."""
+    """Standard scores, clipped to ±10. Without moments, the values themselves. Like parts of a row may share moments."""
     if moments is None:
         return jnp.asarray(values)
+    if moments.mean.ndim == 1 and jnp.shape(values)[-1:] > moments.mean.shape:
+        parts = jnp.reshape(values, (*jnp.shape(values)[:-1], -1, moments.mean.size))
+        return normalize(moments, parts).reshape(jnp.shape(values))
     # The floor scales with the value, so it hides a constant's rounding noise in any unit.
     spread = jnp.sqrt(moments.variance) + 1e-6 * jnp.abs(moments.mean) + 1e-12
     return jnp.clip((values - moments.mean) / spread, -10, 10)

@@ -14,6 +14,8 @@ DEFAULTS: dict[str, Any] = {
     "workers": 1,
     "backend": None,
     "threads": None,
+    "controller": "central",
+    "policy_segments": (),
     "seed": 1,
     "exp_name": "run",
     "run_dir": None,
@@ -24,6 +26,8 @@ DEFAULTS: dict[str, Any] = {
     "export": None,
     "record_dataset": None,
     "record_noise": 0.0,
+    "record_gait": None,
+    "damage_table": False,
     "eval_frequency": 0,
     "eval_episodes": 10,
     "capture_video": False,
@@ -45,7 +49,7 @@ STEERING_FLAGS = frozenset(
     {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
     | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
     | {"cuda", "compile", "threads", "workers", "backend", "download_dataset", "record_dataset", "record_noise"}
-    | {"export"}
+    | {"export", "record_gait", "damage_table"}
 )
 
 # These shape what a run learns, but not what its weights mean. Any other flag, such as a copy's own, may.
@@ -66,7 +70,7 @@ TRAINING_GROUPS = [
     | {"temp_online", "decay_speed", "min_temp_online", "entropy_backup", "holdout"},
 ]
 # A model keeps these only if they are set, so that it has the bytes, and TD3's the layout, that it would without them.
-OPTIONAL_FLAGS = ("wrappers", "action_range")
+OPTIONAL_FLAGS = ("wrappers", "action_range", "policy_segments")
 
 
 def run_flags(args: Any) -> Any:

@@ -2,10 +2,13 @@
 
 The animal has no front. So the arm that points most nearly where it should go is called arm 0, the
 others are counted from there, and every vector is given in that arm's frame. One gait then serves all
-five directions. A body with unequal arms keeps its own numbering.
+five directions. A policy for unequal arms keeps its own numbering.
+
+The view is laid out for the body that the policy was made for. What the animal lacks of that reads as zero.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,9 +17,11 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
-from envs.brittle_star.body import ARMS
+from envs.brittle_star.body import ARMS as ARMS
+from envs.brittle_star.body import arm_lengths
 from envs.brittle_star.env import BrittleStarEnv, BrittleStarVectorEnv
 from utils.errors import UserError, warn_once
+from utils.flags.env_arguments import parse_pairs
 from utils.memory import check_room
 from utils.run_flags import run_flags
 from wrappers.episodes import Episodes, Steps, check_finite
@@ -30,21 +35,35 @@ ARM_DIRECTIONS = np.exp(2j * np.pi * np.arange(ARMS) / ARMS)  # vectors in the p
 class OwnView:
     """Turns a batch of the env's observations into features, and a batch of actions back."""
 
-    def __init__(self, env: BrittleStarEnv | BrittleStarVectorEnv) -> None:
+    def __init__(
+        self, env: BrittleStarEnv | BrittleStarVectorEnv, policy_arms: Sequence[int] = (), by_arm: bool = False
+    ) -> None:
         self.task, self.arms = env.task, np.array(env.body.arms)
         self.segments = int(self.arms.sum())
         self.sizes = [2 * self.segments] * 2 + [4 * self.segments, 3, 3, 3, 3, self.segments]  # all but the goal's
-        self.symmetric = len(set(env.body.arms)) == 1
+        self.parts = [slice(*ends) for ends in pairwise([0, *np.cumsum(self.sizes).tolist(), None])]
+        policy_arms = policy_arms or env.body.arms
+        if by_arm:
+            policy_arms = (max(policy_arms),) * ARMS
+        if (self.arms > policy_arms).any():
+            raise UserError(
+                f"the model is for --segments-per-arm {spelt(policy_arms)}, so it cannot drive {spelt(env.body.arms)}: "
+                f"arm {np.argmax(self.arms > policy_arms)} has segments that it never had"
+            )
+        self.symmetric = len(set(policy_arms)) == 1
+        self.has_segment = np.concatenate([np.arange(n) < kept for n, kept in zip(policy_arms, self.arms, strict=True)])
+        self.has_joint = self.has_segment.repeat(2)
         self.arm_of_base = np.flatnonzero(self.arms)
         self.bases = (np.cumsum(self.arms) - self.arms)[self.arm_of_base]  # each arm's first segment
         directions = ARM_DIRECTIONS[self.arm_of_base]
         self.slope_from_bases = np.linalg.pinv(np.column_stack([directions.real, directions.imag])).T @ [1, 1j]
         self.low, self.high = env.body.model.actuator_ctrlrange.T
-        self.action_size = len(self.low)
+        self.action_size = len(self.has_joint)
+        self.to_arms = arms_views(policy_arms[0], scalars=3 + (self.task == "directed")) if by_arm else None
 
     def observe(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The features, and the leading arms that `command` needs."""
-        angles, speeds, _, position, rotation, velocity, spin, touch, goal = np.split(obs, np.cumsum(self.sizes), 1)
+        angles, speeds, _, position, rotation, velocity, spin, touch, goal = (obs[:, part] for part in self.parts)
         roll, pitch, yaw = rotation.T
         to_body = np.exp(-1j * yaw)
 
@@ -61,19 +80,20 @@ class OwnView:
             [np.exp(1j * np.angle(heading)), up, planar(velocity) * to_body, planar(spin) * to_body]
         )
         vectors /= ARM_DIRECTIONS[lead, None]
-        limbs = [renumber(values, lead) for values in (angles, speeds, np.tanh(touch))]
+        limbs = padded(angles, self.has_joint), padded(speeds, self.has_joint), padded(np.tanh(touch), self.has_segment)
         distance = goal[:, 2:] if self.task == "directed" else goal[:, :0]
         disk = [vectors.real, vectors.imag, position[:, 2], velocity[:, 2], spin[:, 2], np.minimum(distance, 1)]
-        return np.column_stack([*limbs, *disk]).astype(np.float32), lead
+        features = np.column_stack([*(renumber(values, lead) for values in limbs), *disk])
+        return (features if self.to_arms is None else features @ self.to_arms).astype(np.float32), lead
 
     def command(self, actions: np.ndarray, lead: np.ndarray) -> np.ndarray:
         """From actions in [-1, 1], counted from the leading arm, to the env's own."""
-        unit = np.clip(renumber(actions, -lead), -1, 1)
+        unit = np.clip(renumber(actions, -lead)[:, self.has_joint], -1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         """`observe`, the policy and `command` as one function that ONNX can hold: it has no complex numbers."""
-        ends = np.cumsum([0, *self.sizes]).tolist()
+        joints, segments = (np.eye(len(has), dtype=np.float32)[has] for has in (self.has_joint, self.has_segment))
         cosines, sines = (np.array([part(ARM_DIRECTIONS)], np.float32) for part in (np.real, np.imag))
 
         def turned_back(x: Any, y: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
@@ -85,8 +105,8 @@ class OwnView:
             return sum(is_lead[:, arm : arm + 1] * (values @ turn) for arm, turn in enumerate(turns))
 
         def graph(obs: Any) -> Any:
-            angles, speeds, _, position, rotation, velocity, spin, touch = (obs[:, a:b] for a, b in pairwise(ends))
-            goal, roll, pitch, yaw = obs[:, ends[-1] :], rotation[:, :1], rotation[:, 1:2], rotation[:, 2:]
+            angles, speeds, _, position, rotation, velocity, spin, touch, goal = (obs[:, part] for part in self.parts)
+            roll, pitch, yaw = rotation[:, :1], rotation[:, 1:2], rotation[:, 2:]
             way, moving, turning = (
                 turned_back(vector[:, :1], vector[:, 1:2], xp.cos(yaw), xp.sin(yaw))
                 for vector in (goal if self.task == "directed" else position, velocity, spin)
@@ -105,7 +125,8 @@ class OwnView:
             is_lead = xp.where(lead[:, None] == np.arange(ARMS, dtype=np.int32), 1.0, 0.0)
             up = -xp.sin(pitch), xp.sin(roll) * xp.cos(pitch)
             x, y = (xp.concatenate(parts, axis=1) for parts in zip(way, up, moving, turning, strict=True))
-            limbs = [renumbered(values, is_lead, 1) for values in (angles, speeds, xp.tanh(touch))]
+            senses = angles @ joints, speeds @ joints, xp.tanh(touch) @ segments
+            limbs = [renumbered(values, is_lead, 1) for values in senses]
             disk = [
                 *turned_back(x, y, is_lead @ cosines.T, is_lead @ sines.T),
                 position[:, 2:],
@@ -113,10 +134,34 @@ class OwnView:
                 spin[:, 2:],
             ]
             disk += [xp.minimum(goal[:, 2:], 1.0)] if self.task == "directed" else []
-            unit = renumbered(policy(xp.concatenate([*limbs, *disk], axis=1)), is_lead, -1)
+            features = xp.concatenate([*limbs, *disk], axis=1)
+            features = features if self.to_arms is None else features @ self.to_arms.astype(np.float32)
+            unit = renumbered(policy(features), is_lead, -1) @ joints.T
             return scaled_in_graph(spaces.Box(self.low, self.high, dtype=np.float64), unit, xp)
 
         return graph
+
+
+def arms_views(segments: int, scalars: int) -> np.ndarray:
+    """The matrix from the central features to five rows, side by side: an arm, its two neighbours, and the disk."""
+    ends = np.cumsum([2 * segments * ARMS, 2 * segments * ARMS, segments * ARMS, 4, 4, scalars])
+    *limbs, x, y, rest = np.split(np.eye(ends[-1]), ends[:-1], axis=1)
+    senses = np.concatenate([values.reshape(ends[-1], ARMS, -1) for values in limbs], axis=-1)  # (features, arm, sense)
+    columns = []
+    for arm, direction in enumerate(ARM_DIRECTIONS):
+        vectors = (x + 1j * y) / direction
+        columns += [*(senses[:, (arm + side) % ARMS] for side in (0, 1, -1)), vectors.real, vectors.imag, rest]
+    return np.column_stack(columns)
+
+
+def padded(values: np.ndarray, present: np.ndarray) -> np.ndarray:
+    whole = np.zeros((len(values), len(present)))
+    whole[:, present] = values
+    return whole
+
+
+def spelt(arms: Sequence[int]) -> str:
+    return " ".join(map(str, arms))
 
 
 def planar(vectors: np.ndarray) -> np.ndarray:
@@ -126,13 +171,13 @@ def planar(vectors: np.ndarray) -> np.ndarray:
 def renumber(values: np.ndarray, lead: np.ndarray) -> np.ndarray:
     """Rotate each row of per-arm values so that it starts with its leading arm."""
     width = values.shape[1]
-    return np.take_along_axis(values, (np.arange(width) + lead[:, None] * (width // ARMS)) % width, axis=1)
+    return values[np.arange(len(values))[:, None], (np.arange(width) + lead[:, None] * (width // ARMS)) % width]
 
 
 class OwnObservation(gym.ObservationWrapper):
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, policy_arms: Sequence[int] = (), by_arm: bool = False) -> None:
         super().__init__(env)
-        self.view = OwnView(env.unwrapped)  # type: ignore[arg-type]
+        self.view = OwnView(env.unwrapped, policy_arms, by_arm)  # type: ignore[arg-type]
         features = self.observation(np.zeros(spaces.flatdim(env.observation_space)))
         self.observation_space = spaces.Box(-np.inf, np.inf, features.shape, np.float32)
 
@@ -177,14 +222,15 @@ class OwnAction(gym.ActionWrapper):
         chosen = {name: value for name, value in {"backend": flags.backend, "threads": threads}.items() if value}
         arguments = spec.kwargs | chosen | {"max_episode_steps": spec.max_episode_steps, "num_envs": len(seeds)}
         # A lone star has the run's own seed, as in the first release.
-        return StarBatch(make_given(spec.id, (), gym.make_vec, **arguments), seeds if seeds[1:] else [flags.seed])
+        seeds = seeds if seeds[1:] else [flags.seed]
+        return StarBatch(make_given(spec.id, (), gym.make_vec, **arguments), seeds, self.senses.view)
 
 
 class StarBatch:
     """A brittle-star vector env, in the animal's own view. It gives what as many single envs would."""
 
-    def __init__(self, envs: Any, seeds: list[int]) -> None:
-        self.envs, self.view = envs, OwnView(envs)
+    def __init__(self, envs: Any, seeds: list[int], view: OwnView) -> None:
+        self.envs, self.view = envs, view
         self.returns = np.zeros(envs.num_envs)
         self.current_obs, self.lead = self.view.observe(envs.reset(seed=seeds)[0])
 
@@ -216,18 +262,27 @@ class StarBatch:
         self.envs.close()
 
 
-def star_wrappers(env: gym.Env) -> gym.Env:
+def star_wrappers(env: gym.Env, policy_segments: Sequence[int] = (), by_arm: bool = False) -> gym.Env:
     """The `wrap` of `make_env` that gives a brittle star its own view, and any other env actions in [-1, 1].
 
     The view is made of the star's own spaces, so under wrappers that change them, the star counts as any other env.
     """
     star = env.unwrapped
-    has_own_spaces = (env.observation_space, env.action_space) == (star.observation_space, star.action_space)
-    if isinstance(star, BrittleStarEnv) and not has_own_spaces:
-        warn_once(
-            "the wrappers change the brittle star's spaces, so the policy sees those, and not the animal's own view"
-        )
-    return OwnAction(OwnObservation(env)) if isinstance(star, BrittleStarEnv) and has_own_spaces else UnitAction(env)
+    if not isinstance(star, BrittleStarEnv):
+        if by_arm:
+            raise UserError("--controller arm is for the brittle star; leave it out for this env")
+        return UnitAction(env)
+    try:
+        policy_arms = arm_lengths(policy_segments or star.body.arms)
+    except gym.error.Error as error:
+        raise UserError(f"check --policy-segments: {error}") from error
+    if (env.observation_space, env.action_space) == (star.observation_space, star.action_space):
+        return OwnAction(OwnObservation(env, policy_arms, by_arm))
+    if by_arm or policy_arms != star.body.arms:
+        need = "--controller arm" if by_arm else f"a model for --segments-per-arm {spelt(policy_arms)} on another body"
+        raise UserError(f"the wrappers change the brittle star's spaces, and {need} needs the animal's own")
+    warn_once("the wrappers change the brittle star's spaces, so the policy sees those, and not the animal's own view")
+    return UnitAction(env)
 
 
 def make_star_or_other(args: Any, render_mode: str | None = None, wrappers: Sequence[str | Wrap] = ()) -> Episodes:
@@ -238,4 +293,15 @@ def make_star_or_other(args: Any, render_mode: str | None = None, wrappers: Sequ
         if "BrittleStar" not in flags.env_id:
             raise UserError(f"--segments-per-arm is for the brittle star, not for {flags.env_id}; leave it out")
         env_kwargs = *env_kwargs, f"segments_per_arm={list(segments)}"
-    return make_env(flags.env_id, flags.seed, env_kwargs, render_mode, star_wrappers, wrappers=wrappers)
+    by_arm = hasattr(args, "policy_segments") and flags.controller == "arm"  # an older copy may have its own such flag
+    view = partial(star_wrappers, policy_segments=flags.policy_segments, by_arm=by_arm)
+    return make_env(flags.env_id, flags.seed, env_kwargs, render_mode, view, wrappers=wrappers)
+
+
+def with_body(settings: dict[str, Any]) -> dict[str, Any]:
+    """A model's settings, with its controller and the body that it was made for, which a typed body must not change."""
+    body = settings["segments_per_arm"]
+    if body == (4,):
+        body = parse_pairs(settings["env_kwargs"]).get("segments_per_arm", 4)
+    own = {"policy_segments": tuple(np.ravel(body).tolist())} if "BrittleStar" in settings["env_id"] else {}
+    return {"controller": "central"} | own | settings

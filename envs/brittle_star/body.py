@@ -16,6 +16,8 @@ ARMS = 5
 MOST_SEGMENTS = 30  # per arm; beyond that, building and stepping the model are very slow
 PHYSICS_STEPS = 10  # per control step
 TIMESTEP = 0.004
+SECONDS_PER_STEP = PHYSICS_STEPS * TIMESTEP
+RED = 0.85, 0.15, 0.1  # for what is damaged
 
 
 def arm_lengths(segments_per_arm: Any) -> tuple[int, ...]:
@@ -61,7 +63,7 @@ def _describe(arms: tuple[int, ...], control: str) -> tuple[str, dict[str, bytes
 
 
 class Body:
-    """A compiled model. The other attributes index its `sensordata`."""
+    """A compiled model, and where things lie in it and in its `sensordata`."""
 
     def __init__(self, arms: tuple[int, ...], control: str, solver_iterations: int, solver_ls_iterations: int) -> None:
         self.arms = arms
@@ -69,6 +71,11 @@ class Body:
         model.opt.timestep = TIMESTEP
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_EULERDAMP
         model.opt.iterations, model.opt.ls_iterations = solver_iterations, solver_ls_iterations
+
+        self.arm_of_joint = np.repeat(np.arange(ARMS), 2 * np.array(arms))
+        self.sockets = [model.geom(f"BrittleStarMorphology/central_disk_arm_connector_{arm}").id for arm in range(ARMS)]
+        for arm in np.flatnonzero(np.array(arms) == 0):
+            model.geom_rgba[self.sockets[arm], :3] = RED
 
         def sensed(kind: str) -> np.ndarray:
             sensors = np.flatnonzero(model.sensor_type == getattr(mujoco.mjtSensor, f"mjSENS_{kind}"))

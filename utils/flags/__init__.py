@@ -140,6 +140,12 @@ def _refuse_idle_flags(flags: Any, typed: Collection[str]) -> None:
         raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
     if flags.export and not flags.evaluate:
         raise UserError("--export writes the model that --evaluate PATH names; add that flag")
+    for name in ("record_gait", "damage_table"):
+        if getattr(flags, name) and not (flags.evaluate and flags.eval_episodes):
+            raise UserError(f"{flag(name)} needs the episodes that --evaluate PATH plays")
+    for name in ("record_gait", "record_dataset", "capture_video", "upload_model"):
+        if flags.damage_table and getattr(flags, name):
+            raise UserError(f"--damage-table plays many bodies, and {flag(name)} is for one; give each its own command")
     if flags.record_noise and not flags.record_dataset:
         raise UserError("--record-noise is the noise of a recording; add --record-dataset ID, or leave it out")
     if not flags.eval_episodes:

@@ -51,7 +51,8 @@ def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, t
         return " ".join(spell(name, frozen(values[name])) for name in names)
 
     changed = [name for name in settings if name in typed and name in now and frozen(now[name]) != settings[name]]
-    if changed := [name for name in changed if name not in ("env_id", "env_kwargs")]:
+    meant_to_vary = ("env_id", "env_kwargs", "segments_per_arm" if now.get("policy_segments") else "")
+    if changed := [name for name in changed if name not in meant_to_vary]:
         warn(f"you overrule {spelt(changed, settings)}, which the model was trained with")
     if foreign := [name for name in settings if name not in now and settings[name] != ()]:
         warn(f"{path} was trained with {spelt(foreign, settings)}, which this script lacks")

@@ -1,0 +1,51 @@
+"""`--damage-table`: how a brittle star's model fares with each kind of damage to each arm."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from envs.brittle_star.damage import KINDS
+from utils.errors import UserError
+
+OWN_KEYS = ("damage", "damaged_arm", "damage_chance", "segments_per_arm")  # `damage_step` stays as given
+
+
+def cases(args: Any, arms: tuple[int, ...]) -> Iterator[tuple[str, int | None, Any]]:
+    """Each row's kind, arm and flags. An amputated arm is left out of the body, so it is gone from the start."""
+    others = tuple(pair for pair in args.env_kwargs if pair.partition("=")[0] not in OWN_KEYS)
+    whole = dataclasses.replace(args, segments_per_arm=arms, env_kwargs=others)
+    yield "intact", None, whole
+    for kind in KINDS:
+        for arm in np.flatnonzero(arms).tolist():
+            if kind != "amputated":
+                yield kind, arm, dataclasses.replace(whole, env_kwargs=(*others, f"damage={kind}", f"damaged_arm={arm}"))
+            elif any(rest := (*arms[:arm], 0, *arms[arm + 1 :])):
+                yield kind, arm, dataclasses.replace(whole, segments_per_arm=rest)
+
+
+def print_damage_table(args: Any, arms: tuple[int, ...], play: Callable[[Any], list[dict[str, Any]]]) -> None:
+    """`play(args)` gives each episode's last `info`. The rows' episodes have the same seeds, and so the same targets."""
+    from scipy.stats import sem, t
+
+    if args.eval_episodes < 2:
+        raise UserError("--damage-table needs --eval-episodes 2 or more, for its intervals")
+    rows: list[dict[str, Any]] = []
+    for kind, arm, flags in cases(args, arms):
+        infos = play(flags)
+        returns = [info["episode"]["r"] for info in infos]
+        mean, margin = fmean(returns), t.ppf(0.975, len(returns) - 1) * sem(returns)
+        arrived = sum(info.get("is_success", 0) for info in infos)
+        if not rows:
+            print("| Damage | Arm | Mean return | 95% interval | Share of intact | Arrived |\n|---|---|---|---|---|---|")
+        rows.append({"damage": kind, "arm": arm, "mean_return": mean, "interval": [mean - margin, mean + margin]})
+        rows[-1] |= {"arrived": arrived, "returns": returns}
+        share = f"{mean / rows[0]['mean_return']:.0%}" if rows[0]["mean_return"] > 0 else ""
+        cells = [kind, "" if arm is None else arm, f"{mean:.3g}", f"{mean - margin:.3g} to {mean + margin:.3g}", share]
+        cells += [f"{arrived} of {len(infos)}" if "is_success" in infos[0] else ""]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    intact = {key: rows[0][key] for key in ("mean_return", "returns")}
+    print(json.dumps(intact | {"env_id": args.env_id, "damage_table": rows}))
