@@ -1,11 +1,12 @@
-"""Hybrid SAC: soft actor-critic for actions that are a choice and its parameters, in PyTorch.
+"""Hybrid SAC: soft actor-critic for any mix of choices and numbers, in PyTorch.
 
 Delalleau, Peter, Alonso and Logut, "Discrete and Continuous Action Representation for Practical RL in
 Video Games" (2019).
 
     python hybrid_sac_goal.py --env-id Goal-v0
 
-The losses are the paper's. The defaults are retuned; docs/hybrid-sac.md lists the departures.
+The critics' loss is the paper's. Where each choice has parameters of its own, its value sees only those (Bester et al.,
+2019), and they learn however unlikely the choice is. docs/hybrid-sac.md lists the departures.
 """
 
 import copy
@@ -23,19 +24,22 @@ from utils.buffer import Batch
 from utils.errors import UserError, importing_extra, plain_errors, warn
 from utils.flags import parse_args, saved_args
 from utils.folder import has_checkpoint
+from utils.normalize import warn_if_badly_scaled
 from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
+from utils.run.tallies import is_goal, log_goals
 from utils.run_flags import settings_of
-from wrappers.hybrid import hybrid_wrappers
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+from wrappers.mixed import Layout, mixed_wrappers
 from wrappers.vector import make_envs
 
 with importing_extra("torch"):
     import torch
     from torch import Tensor, nn
-    from torch.nn.functional import softplus
+    from torch.nn.functional import layer_norm, softplus
 
     from utils.pytorch import (
+        Standardize,
         TorchGenerators,
         TorchReplayBuffer,
         compiled,
@@ -47,6 +51,8 @@ with importing_extra("torch"):
 
 ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
 MODEL_SETTINGS = ("env_id", "hidden_sizes")
+ENTROPY_PER_PARAMETER, ENTROPY_SHARE = -1.5, 0.2  # the default targets
+FORBIDDEN = -1e9  # a masked choice's logit: its probability is exactly 0, and 0 log 0 stays 0
 
 
 @dataclass(frozen=True)
@@ -56,24 +62,33 @@ class Args:
     wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
     workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
-    total_timesteps: PositiveInt = 80_000  # env steps to train for
+    action_mask: bool = keyword(True, formerly=False)  # obey an action_mask in the env's info or Dict observation
+    total_timesteps: PositiveInt = 150_000  # env steps to train for
     learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
     buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
     batch_size: PositiveInt = 128  # transitions per gradient step
-    updates_per_step: Positive = keyword(1.0)  # critic steps per env step; may be below 1
+    updates_per_step: Positive = keyword(0.25, formerly=1.0)  # critic steps per env step; may be below 1
     gamma: Fraction = 0.95  # discount per step
-    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 1/50 on Goal and 1 elsewhere
+    reward_scale: Positive | None = None  # factor on the critics' rewards; it overrules the next flag
+    normalize_reward: bool = keyword(
+        True, formerly=False
+    )  # divide rewards by the best so far, or half their usual size
+    normalize_obs: bool = keyword(False, formerly=False)  # standardise observations by their running mean and variance
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
     target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
     policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take as many
-    policy_lr: Positive = 3e-4  # Adam's step size for the actor
-    q_lr: Positive = 1e-3  # Adam's step size for the critics
+    policy_lr: Positive = 1e-3  # Adam's step size for the actor
+    q_lr: Positive = 2e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
-    alpha_lr: Positive = 1e-4  # Adam's step size for the temperatures' logarithms
-    alpha: Positive = 0.2  # both temperatures; under --autotune, only their starting value
+    alpha_lr: Positive = 3e-4  # Adam's step size for the temperatures' logarithms
+    alpha: Positive = 0.1  # both temperatures; under --autotune, only their starting value
     autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
-    ent_c: Finite = -3.0  # target entropy of the chosen action's parameters, scaled to [-1, 1], in nats
-    ent_d: Finite = 0.2  # target entropy of the choice, in nats
+    max_alpha: Positive | None = keyword(1.0, formerly=None)  # tuning raises no temperature above this
+    ent_c: Finite | None = None  # target entropy of the parameters in use, in nats; by default -1.5 for each
+    ent_d: Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
+    multi_pass: bool = keyword(True, formerly=False)  # a choice's value sees only that choice's own parameters
+    equal_weights: bool = keyword(True, formerly=False)  # a choice's own parameters learn however unlikely it is
+    critic_norm: bool = keyword(True, formerly=False)  # layer normalisation after the critics' first product
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
     log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
     log_std_max: Finite = 0.0  # highest log standard deviation of a parameter, before tanh
@@ -103,8 +118,9 @@ class Args:
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
-    """An action is one row, [k, *u]: the choice, then all choices' parameters in [-1, 1]."""
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, hybrid_wrappers, wrappers=args.wrappers)
+    """An action is one row, [*k, *u]: the choice in each discrete part, then all parameters in [-1, 1]."""
+    view = partial(mixed_wrappers, masked=args.action_mask)
+    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, view, wrappers=args.wrappers)
 
 
 def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
@@ -118,56 +134,78 @@ def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.L
 
 
 class Actor(nn.Module):
-    """From an observation to K log-probabilities, and the D parameters' means and log standard deviations."""
+    """From an observation to K log-probabilities, part by part, and D parameters' means and log standard deviations."""
 
-    owner: Tensor  # (D, K): 1 where a parameter belongs to a choice
+    owner: Tensor  # (D, K): 1 where a choice uses a parameter
 
-    def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
+    def __init__(self, obs_size: int, parameter_sizes: Layout | tuple[int, ...], args: Args) -> None:
         super().__init__()
-        sizes = [obs_size, *args.hidden_sizes]
-        self.head_sizes = [len(parameter_sizes), sum(parameter_sizes), sum(parameter_sizes)]
+        self.layout, sizes = Layout.of(parameter_sizes), [obs_size, *args.hidden_sizes]
+        self.register_buffer("owner", torch.tensor(self.layout.owner, dtype=torch.float32))
+        self.head_sizes = [sum(self.layout.parts), len(self.owner), len(self.owner)]
+        self.normalize: Any = Standardize(obs_size) if args.normalize_obs else nn.Identity()
         self.trunk = nn.ModuleList(init_layer(inputs, outputs, args) for inputs, outputs in pairwise(sizes))
         self.heads = init_layer(sizes[-1], sum(self.head_sizes), args, gain=0.01)  # small, for a broad first policy
         self.log_std_min, self.log_std_span = args.log_std_min, args.log_std_max - args.log_std_min
-        owner = torch.eye(len(parameter_sizes)).repeat_interleave(torch.tensor(parameter_sizes), 0)
-        self.register_buffer("owner", owner)
+        self.equal_weights = args.equal_weights and self.layout.is_exclusive
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        allowed, x = x[..., -self.head_sizes[0] :], self.normalize(x)
         for layer in self.trunk:
             x = layer(x).relu_()
         logits, mean, z = self.heads(x).split(self.head_sizes, dim=-1)
-        return logits.log_softmax(-1), mean, self.log_std_min + self.log_std_span / 2 * (z.tanh() + 1)
+        logits = logits.masked_fill(allowed == 0, FORBIDDEN) if self.layout.masked else logits
+        log_pi = torch.cat([part.log_softmax(-1) for part in logits.split(self.layout.parts, dim=-1)], dim=-1)
+        return log_pi, mean, self.log_std_min + self.log_std_span / 2 * (z.tanh() + 1)
 
 
 class Critics(nn.Module):
-    """Both critics, stacked so that a layer is one batched product. From (s, u) to values of shape (2, batch, K)."""
+    """Both critics, stacked so that a layer is one batched product. From (s, u) to values of shape (2, batch, K).
 
-    def __init__(self, obs_size: int, parameter_sizes: tuple[int, ...], args: Args) -> None:
+    With several discrete parts, Q(s, k, u) is the sum of the chosen entries, one from each part.
+    """
+
+    uses: Tensor  # (K, D)
+
+    def __init__(self, obs_size: int, parameter_sizes: Layout | tuple[int, ...], args: Args) -> None:
         super().__init__()
-        sizes = [obs_size + sum(parameter_sizes), *args.hidden_sizes, len(parameter_sizes)]
+        layout, self.norm = Layout.of(parameter_sizes), args.critic_norm
+        self.multi_pass = args.multi_pass and layout.is_exclusive
+        self.register_buffer("uses", torch.tensor(layout.owner.T, dtype=torch.float32), persistent=False)
+        self.rewards: Any = Standardize(1) if args.normalize_reward else None  # their moments give the values' unit
         self.layers: Any = nn.ModuleList()
-        for inputs, outputs in pairwise(sizes):
+        for inputs, outputs in pairwise([obs_size + len(layout.owner), *args.hidden_sizes, sum(layout.parts)]):
             twins = [init_layer(inputs, outputs, args) for _ in range(2)]
             weight = torch.stack([twin.weight.T for twin in twins])
             bias = torch.stack([twin.bias[None] for twin in twins])
             self.layers.append(nn.ParameterDict({"weight": weight.detach(), "bias": bias.detach()}))
 
-    def forward(self, obs: Tensor, u: Tensor) -> Tensor:
+    def one_pass(self, obs: Tensor, u: Tensor) -> Tensor:
         x = torch.cat([obs, u], dim=-1).expand(2, -1, -1)
         for depth, layer in enumerate(self.layers):
+            x = layer_norm(x, x.shape[-1:]) if self.norm and depth == 1 else x
             x = torch.baddbmm(layer.bias, x.relu_() if depth else x, layer.weight)
         return x
 
+    def forward(self, obs: Tensor, u: Tensor) -> Tensor:
+        if not self.multi_pass:
+            return self.one_pass(obs, u)
+        values = self.one_pass(obs.repeat(len(self.uses), 1), (self.uses[:, None] * u).flatten(0, 1))
+        return values.unflatten(1, (len(self.uses), -1)).diagonal(dim1=1, dim2=3)  # choice k's value from pass k
+
 
 class Temperatures(nn.Module):
-    """The pairs are (continuous, discrete)."""
+    """The pairs are (continuous, discrete). An entropy's target is `target_entropies` + `per_size` times its size."""
 
     target_entropies: Tensor
+    per_size: Tensor
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.log_alphas = nn.Parameter(torch.full((2,), math.log(args.alpha)), requires_grad=args.autotune)
-        self.register_buffer("target_entropies", torch.tensor([args.ent_c, args.ent_d]), persistent=False)
+        per_size = [ENTROPY_PER_PARAMETER * (args.ent_c is None), ENTROPY_SHARE * (args.ent_d is None)]
+        self.register_buffer("target_entropies", torch.tensor([args.ent_c or 0.0, args.ent_d or 0.0]), persistent=False)
+        self.register_buffer("per_size", torch.tensor(per_size), persistent=False)
 
 
 class State(NamedTuple):
@@ -183,7 +221,7 @@ class State(NamedTuple):
 
 def init_state(args: Args, env: Episodes) -> State:
     device = set_up_torch(args)
-    sizes = env.current_obs.size, env.get_wrapper_attr("parameter_sizes")
+    sizes = env.current_obs.size, env.get_wrapper_attr("layout")
     actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
     temperatures = Temperatures(args).to(device)
     groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": args.alpha_lr}]
@@ -203,9 +241,14 @@ def soft_value(actor: Actor, critics: Critics, obs: Tensor, noise: Tensor, alpha
     x = mean + log_std.exp() * noise
     # The density of u = tanh(x), by log(1 - u^2) = 2 (log 2 - x - softplus(-2x)).
     log_density = 2 * (x + softplus(-2 * x)) - log_std - (noise.square() / 2 + math.log(4 * math.sqrt(2 * math.pi)))
-    pi, q = log_pi.exp(), critics(obs, x.tanh()).amin(0)  # (batch, K)
-    entropies = -(pi * torch.stack([log_density @ actor.owner, log_pi])).sum(-1)  # (2, batch): H_c and H_d
-    return (pi * q).sum(-1) + alphas @ entropies, {"pi": pi, "q": q, "entropies": entropies}
+    pi, both = log_pi.exp(), critics(actor.normalize(obs), x.tanh())
+    if len(actor.layout.parts) == 1:
+        q = both.amin(0)  # (batch, K)
+    else:  # only a sum over the parts has a meaning, so the minimum is taken of the expected sums
+        q = torch.where((pi * (both[0] - both[1])).sum(-1, keepdim=True) < 0, *both)
+    logs = torch.stack([log_density @ actor.owner, log_pi])
+    entropies = -(pi * logs).sum(-1)  # (2, batch): H_c and H_d
+    return (pi * q).sum(-1) + alphas @ entropies, {"pi": pi, "q": q, "entropies": entropies, "logs": logs}
 
 
 def critic_losses(state: State, batch: Batch, noise: Tensor, gamma: float, reward_scale: float) -> Tensor:
@@ -215,17 +258,25 @@ def critic_losses(state: State, batch: Batch, noise: Tensor, gamma: float, rewar
         next_value, _ = soft_value(state.actor, state.critic_targets, batch.next_obs, noise, alphas)
         # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
         target = reward_scale * batch.reward + gamma * (1 - batch.terminated) * next_value
-    choice, u = batch.action[:, :1].long(), batch.action[:, 1:]
-    q = state.critics(batch.obs, u).gather(-1, choice.expand(2, -1, -1)).squeeze(-1)  # (2, batch)
+    starts = batch.action.new_tensor(state.actor.layout.starts)
+    choices, u = (batch.action[:, : len(starts)] + starts).long(), batch.action[:, len(starts) :]
+    u = u * state.critics.uses[choices[:, 0]] if state.critics.multi_pass else u
+    q = state.critics.one_pass(state.actor.normalize(batch.obs), u).gather(-1, choices.expand(2, -1, -1)).sum(-1)
     return (q - target).square().mean(-1)
 
 
 def actor_losses(state: State, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, dict]:
     """The actor's loss, -V(s), and both temperatures' losses, log(alpha) (H - target H)."""
-    log_alphas = state.temperatures.log_alphas
-    value, terms = soft_value(state.actor, state.critics, obs, noise, log_alphas.detach().exp())
-    excess = terms["entropies"].detach().mean(-1) - state.temperatures.target_entropies
-    return -value.mean(), log_alphas * excess, terms
+    actor, temperatures, alphas = state.actor, state.temperatures, state.temperatures.log_alphas.detach().exp()
+    value, terms = soft_value(actor, state.critics, obs, noise, alphas)
+    pi, allowed = terms["pi"].detach(), terms["logs"][1] > FORBIDDEN / 2
+    if actor.equal_weights:  # this adds 0, and turns the weight of a choice's parameters from pi_k into 1 / choices
+        worth = terms["q"] - alphas[0] * terms["logs"][0]
+        value = value + ((allowed / allowed.sum(-1, keepdim=True) - pi) * (worth - worth.detach())).sum(-1)
+    most_entropy = torch.stack([part.sum(-1) for part in allowed.split(actor.layout.parts, dim=-1)]).log().sum(0)
+    sizes = torch.stack([pi @ actor.owner.sum(0), most_entropy]).mean(-1)  # the parameters in use, and the highest H_d
+    excess = terms["entropies"].detach().mean(-1) - temperatures.target_entropies - temperatures.per_size * sizes
+    return -value.mean(), temperatures.log_alphas * excess, terms
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -245,7 +296,7 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
     state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
     state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
 
-    u = batch.action[:, 1:]
+    u = batch.action[:, len(state.actor.layout.parts) :]
     q_losses = compiled(critic_losses, args.compile)(state, batch, torch.randn_like(u), args.gamma, reward_scale)
     descend(state.critic_optimizer, q_losses.mean())
     seen = {"q_losses": q_losses, "reward": batch.reward}
@@ -255,6 +306,7 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
             noise = torch.randn_like(u)
             policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(state, batch.obs, noise)
             descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
+            state.temperatures.log_alphas.data.clamp_(max=math.log(max(args.max_alpha or math.inf, args.alpha)))
         seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
 
     if step % args.target_network_frequency == 0:
@@ -269,7 +321,8 @@ def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_s
     metrics = {f"losses/soft_q_value_{j + 1}_loss": loss for j, loss in enumerate(seen["q_losses"])}
     metrics |= {"losses/qf_loss": seen["q_losses"].mean(), "losses/alpha": alphas[0], "losses/alpha_d": alphas[1]}
     metrics |= {"debug/mean_r": reward_scale * seen["reward"].mean(), "actions/discrete": action[0] + 1}
-    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[1:])}
+    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[len(state.actor.layout.parts) :])}
+    metrics |= {"debug/reward_scale": reward_scale} if args.normalize_reward else {}
     if "policy_loss" in seen:
         pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
         metrics |= {"losses/policy_loss": seen["policy_loss"], "charts/mean_value": (pi * q).sum(-1).mean()}
@@ -283,12 +336,12 @@ def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_s
 
 @torch.inference_mode()
 def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """For each observation, the row [k, *u]: sampled, or without `rng` greedy."""
+    """For each observation, the row [*k, *u]: sampled, or without `rng` greedy."""
     log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
     if rng:
         log_pi = log_pi + rng.gumbel(size=log_pi.shape)  # its argmax is then a sample of pi
         x = x + np.exp(log_std) * rng.normal(size=x.shape)
-    return np.concatenate([log_pi.argmax(-1, keepdims=True), np.tanh(x)], axis=-1)
+    return np.concatenate([actor.layout.best(log_pi), np.tanh(x)], axis=-1)
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
@@ -298,7 +351,15 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
 def greedy_rows(actor: Actor, obs: Tensor) -> Tensor:
     """The same in PyTorch alone, for --export, which checks that the two agree."""
     log_pi, mean, _ = actor(obs)
-    return torch.cat([log_pi.argmax(-1, keepdim=True).float(), mean.tanh()], dim=-1)
+    choices = [part.argmax(-1, keepdim=True).float() for part in log_pi.split(actor.layout.parts, dim=-1)]
+    return torch.cat([*choices, mean.tanh()], dim=-1)
+
+
+def scale_of_rewards(state: State, args: Args) -> float:
+    """The unit is the best reward so far, so that large penalties do not drown the differences among good actions."""
+    if rewards := state.critics.rewards:
+        return args.reward_scale or 1 / (max(rewards.highest[0], rewards.root_mean_square() / 2) or 1)
+    return args.reward_scale or (1 / 50 if is_goal(args.env_id) else 1.0)
 
 
 def updates_by(step: int, args: Args) -> int:
@@ -313,38 +374,38 @@ def train(args: Args) -> dict[str, Any]:
     evaluator = Evaluator(args, build_env, greedy)
     envs = make_envs(args, build_env, first_seed=args.seed)
     state = init_state(args, envs.first)
-    device, (parameters, choices) = state.actor.owner.device, state.actor.owner.shape
+    device = state.actor.owner.device
     buffer = TorchReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, device)
     rng = np.random.default_rng(args.seed)
     if args.init_from and not has_checkpoint(args):
         state = load_model(state, args.init_from)
     if updates_by(args.total_timesteps, args) == updates_by(0, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
-    on_goal = args.env_id.rpartition(":")[2] in ("Goal", "Goal-v0")
-    reward_scale = args.reward_scale or (1 / 50 if on_goal else 1.0)
+    print(envs.first.get_wrapper_attr("reading")())
     tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
 
     with envs, Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device)) as run:
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=TorchGenerators(), tally=tally)
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs = envs.current_obs
+            if args.normalize_obs:
+                state.actor.normalize.take_in(obs)
+
             if step <= args.learning_starts and not args.init_from:
-                actions = np.c_[rng.integers(choices, size=len(obs)), rng.uniform(-1, 1, (len(obs), parameters))]
+                actions = state.actor.layout.uniform(obs, rng)
             else:
                 actions = act(state.actor, obs, rng)
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
-            for own_step, info in steps.episodes(step):
-                run.log_episode(own_step, info)
-                totals = info["episode"]
-                run.log(own_step, {"charts/episode_reward": totals["r"], "charts/episode_length": totals["l"]})
-                tally += 1, info.get("p_goal", 0)
-                if on_goal and tally[0] == 100:
-                    run.log(own_step, {"charts/p_goal": tally[1] / 100})
-                    tally[:] = 0
+            log_goals(run, step, steps, tally)
+            if args.normalize_reward:
+                state.critics.rewards.take_in(steps.reward)
 
             for number in range(updates_by(step - args.num_envs, args) + 1, updates_by(step, args) + 1):
+                if number == updates_by(0, args) + 1 and not args.normalize_obs:
+                    warn_if_badly_scaled(buffer.observations)
+                reward_scale = scale_of_rewards(state, args)
                 seen = update(state, buffer.sample(args.batch_size), number, reward_scale, args)
                 if number % 100 == 0 or not seen.get("policy_loss", seen["q_losses"]).isfinite().all():
                     run.log(step, describe(state, seen, actions[-1], reward_scale, args))

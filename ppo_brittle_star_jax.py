@@ -31,7 +31,7 @@ from utils.normalize import Moments, init_moments, normalize, update_moments
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
 from utils.run_flags import settings_of
-from wrappers.brittle_star import ARMS, make_star_or_other, with_body
+from wrappers.brittle_star import make_star_or_other, units_of, with_body
 from wrappers.make import Episodes, Policy, unwrap_policy
 from wrappers.vector import make_envs
 
@@ -59,7 +59,8 @@ class Args:
     wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
     segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
     policy_segments: tuple[int, ...] = keyword(())  # a larger body to make the networks for; a model brings its own
-    controller: Literal["central", "arm"] = keyword("central")  # one network for the star, or one that each arm runs
+    controller: Literal["central", "arm"] = keyword("central", formerly="central")  # with arm, all arms share a network
+    mirror: bool = keyword(True, formerly=False)  # the central network drives one side, and its mirror image the other
     preset: Literal["mujoco"] | None = keyword(None)  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
     num_envs: PositiveInt = 16  # envs that step side by side
@@ -119,30 +120,33 @@ def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) 
     return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x)
 
 
-def controllers(args: Args) -> int:
-    return ARMS if args.controller == "arm" else 1
-
-
 class Actor(nn.Module):
-    """A diagonal Gaussian: its mean, and a log standard deviation that is the same in every state."""
+    """A diagonal Gaussian: its mean, and a log standard deviation that is the same in every state.
+
+    `units` share the network. Each has an equal part of the observation, and moves an equal part of the action.
+    """
 
     action_size: int
     args: Args
+    units: int = 1
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
         log_std = self.param("log_std", nn.initializers.constant(math.log(self.args.initial_std)), self.action_size)
-        units = controllers(self.args)  # each has a part of the observation, and moves a part of the action
-        means = mlp(obs.reshape(*obs.shape[:-1], units, -1), self.args.hidden_sizes, self.action_size // units, 0.01)
+        parts = obs.reshape(*obs.shape[:-1], self.units, -1)
+        means = mlp(parts, self.args.hidden_sizes, self.action_size // self.units, gain=0.01)
         return means.reshape(*obs.shape[:-1], self.action_size), log_std
 
 
 class Critic(nn.Module):
+    """The mean of the units' values."""
+
     args: Args
+    units: int = 1
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        return mlp(obs, self.args.hidden_sizes, 1, gain=1.0).squeeze(-1)
+        return mlp(obs.reshape(*obs.shape[:-1], self.units, -1), self.args.hidden_sizes, 1, gain=1.0).mean((-2, -1))
 
 
 Params = Any  # a tree of arrays
@@ -187,24 +191,28 @@ def optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
 
 def init_state(args: Args, env: Any) -> State:
     key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
-    obs = jnp.zeros(env.current_obs.shape[-1])
-    actor, critic = Actor(env.action_size, args).init(actor_key, obs), Critic(args).init(critic_key, obs)
+    obs, units = jnp.zeros(env.current_obs.shape[-1]), units_of(env)
+    actor, critic = Actor(env.action_size, args, units).init(actor_key, obs), Critic(args, units).init(critic_key, obs)
     return State(
         actor=actor,
         critic=critic,
         optimizer=optimizer(args, args.learning_rate).init((actor, critic)),
         key=key,
-        obs_moments=init_moments((obs.size // controllers(args),)) if args.normalize_obs else None,
+        obs_moments=init_moments((obs.size // units,)) if args.normalize_obs else None,
         return_moments=init_moments(()) if args.normalize_reward else None,
     )
 
 
+def units_in(network: Params, obs: jax.Array) -> int:
+    return obs.shape[-1] // len(network["params"]["Dense_0"]["kernel"])
+
+
 def gaussian(actor: Params, obs: jax.Array, args: Args) -> tuple[jax.Array, jax.Array]:
-    return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)  # type: ignore[return-value]
+    return Actor(actor["params"]["log_std"].size, args, units_in(actor, obs)).apply(actor, obs)  # type: ignore[return-value]
 
 
 def state_value(critic: Params, obs: jax.Array, args: Args) -> Any:
-    return Critic(args).apply(critic, obs)
+    return Critic(args, units_in(critic, obs)).apply(critic, obs)
 
 
 def log_prob(mean: jax.Array, log_std: jax.Array, action: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ register("ProbeChoice-v0", "envs.probes:ChoiceProbe")
 register("NoEnv-v0", "envs.logged:LoggedSpaces")
 register("HeatedTank-v0", "envs.tank:TankEnv", max_episode_steps=1000)
 register("Goal-v0", "envs.goal:GoalEnv")
+register("Steering-v0", "envs.steering:SteeringEnv")
 register("Platform-v0", "envs.platform:PlatformEnv", max_episode_steps=200)
 
 for name, task in {"Directed": "directed", "Undirected": "undirected", "LightEscape": "light_escape"}.items():

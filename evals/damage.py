@@ -22,13 +22,17 @@ def cases(args: Any, arms: tuple[int, ...]) -> Iterator[tuple[str, int | None, A
     for kind in KINDS:
         for arm in np.flatnonzero(arms).tolist():
             if kind != "amputated":
-                yield kind, arm, dataclasses.replace(whole, env_kwargs=(*others, f"damage={kind}", f"damaged_arm={arm}"))
+                yield (
+                    kind,
+                    arm,
+                    dataclasses.replace(whole, env_kwargs=(*others, f"damage={kind}", f"damaged_arm={arm}")),
+                )
             elif any(rest := (*arms[:arm], 0, *arms[arm + 1 :])):
                 yield kind, arm, dataclasses.replace(whole, segments_per_arm=rest)
 
 
 def print_damage_table(args: Any, arms: tuple[int, ...], play: Callable[[Any], list[dict[str, Any]]]) -> None:
-    """`play(args)` gives each episode's last `info`. The rows' episodes have the same seeds, and so the same targets."""
+    """`play(args)` gives each episode's last `info`. Every row has the same seeds, and so the same targets."""
     from scipy.stats import sem, t
 
     if args.eval_episodes < 2:
@@ -40,7 +44,9 @@ def print_damage_table(args: Any, arms: tuple[int, ...], play: Callable[[Any], l
         mean, margin = fmean(returns), t.ppf(0.975, len(returns) - 1) * sem(returns)
         arrived = sum(info.get("is_success", 0) for info in infos)
         if not rows:
-            print("| Damage | Arm | Mean return | 95% interval | Share of intact | Arrived |\n|---|---|---|---|---|---|")
+            print(
+                "| Damage | Arm | Mean return | 95% interval | Share of intact | Arrived |\n|---|---|---|---|---|---|"
+            )
         rows.append({"damage": kind, "arm": arm, "mean_return": mean, "interval": [mean - margin, mean + margin]})
         rows[-1] |= {"arrived": arrived, "returns": returns}
         share = f"{mean / rows[0]['mean_return']:.0%}" if rows[0]["mean_return"] > 0 else ""

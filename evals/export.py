@@ -4,7 +4,9 @@ import json
 import logging
 import warnings
 from collections.abc import Callable
+from functools import reduce
 from itertools import takewhile
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from utils.errors import UserError, require_extra, warn
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
 from wrappers.make import Policy
-from wrappers.spaces import FreshObservation, flatten, names_in
+from wrappers.spaces import FreshObservation, flatten, leaves, names_in
 from wrappers.unwrap import MappedPolicy
 
 INPUT, OPSET = "observations", 18
@@ -34,20 +36,21 @@ def check_export(path: Path) -> None:
 
 def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None) -> None:
     """`policy` is the script's `greedy`. It is traced by JAX, unless there is a `torch_policy` for batches."""
-    inside = list(takewhile(lambda layer: hasattr(layer, "in_graph"), layers(env.env, above=env.plain)))
+    inside = list(takewhile(_fits_in_graph, layers(env.env, above=env.plain)))
     edge = inside[-1].env
     outside = [type(layer).__name__ for layer in layers(edge, above=env.plain) if type(layer) is not FreshObservation]
     seen = _observations(env, edge, policy, inside)
     batch = np.array([flatten(edge.observation_space, obs) for obs in seen])
     reference = MappedPolicy(policy, inside)
-    expected = np.array([_flat(reference(obs)) for obs in seen])
+    expected = np.array([_flat(edge.action_space, reference(obs)) for obs in seen])
 
     def with_views(graph: Callable, xp: Any) -> Callable:
         for layer in inside:
             graph = layer.in_graph(graph, xp)
         return graph
 
-    outputs = ["actions"] if isinstance(edge.action_space, spaces.Box) else ["choice", "parameters"]
+    are_boxes = [isinstance(leaf, spaces.Box) for leaf in leaves(edge.action_space).values()]
+    outputs = ["actions"] if all(are_boxes) else ["choice", "parameters"][: 1 + any(are_boxes)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logging.disable()
@@ -89,11 +92,17 @@ def _observations(env: Episodes, edge: gym.Env, policy: Policy, inside: list[Any
     return seen
 
 
-def _flat(action: Any) -> np.ndarray:
+def _fits_in_graph(layer: Any) -> bool:
+    return hasattr(layer, "in_graph") and not getattr(layer, "reads_info", False)
+
+
+def _in_order(space: gym.Space) -> list[tuple[tuple, gym.Space]]:
     """Choices first, and then numbers, as the file gives them."""
-    if not isinstance(action, tuple | list | dict):
-        return np.ravel(action).astype(np.float64)
-    return np.concatenate([_flat(part) for part in (action.values() if isinstance(action, dict) else action)])
+    return sorted(leaves(space).items(), key=lambda pair: isinstance(pair[1], spaces.Box))
+
+
+def _flat(space: gym.Space, action: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(reduce(getitem, path, action)) for path, _ in _in_order(space)], dtype=np.float64)
 
 
 def _from_jax(with_views: Callable, policy: Policy, batch: np.ndarray, outputs: list[str]) -> Any:
@@ -126,9 +135,11 @@ def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
     own = {
         key: [] if outside else list(getattr(edge.unwrapped, key, ())) for key in ("observation_names", "action_names")
     }
+    named = [(".".join(map(str, ("action", *path))), leaf) for path, leaf in _in_order(edge.action_space)]
+    action_names = [each for name, leaf in named for each in names_in(leaf, name, one_hot=False)]
     return {
         "observation_names": own["observation_names"] or names_in(edge.observation_space, "observation"),
-        "action_names": own["action_names"] or names_in(edge.action_space, "action", one_hot=False),
+        "action_names": own["action_names"] or action_names,
         "env_id": edge.unwrapped.spec.id if edge.unwrapped.spec else None,
         "wrappers_outside": outside,
     }

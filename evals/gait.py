@@ -45,10 +45,14 @@ def draw(episode: dict[str, np.ndarray], reach: float = 0.4) -> bytes:
     from matplotlib.figure import Figure
 
     def summed(arm: int, ending: str) -> Any:
-        return sum(values for name, values in episode.items() if name.startswith(f"arm{arm}_") and name.endswith(ending))
+        return sum(
+            values for name, values in episode.items() if name.startswith(f"arm{arm}_") and name.endswith(ending)
+        )
 
     figure = Figure((10, 6), layout="constrained")
-    axes = figure.subplot_mosaic([["ground", "path"], ["in_plane", "path"], ["out_of_plane", "path"]], width_ratios=[3, 2])
+    axes = figure.subplot_mosaic(
+        [["ground", "path"], ["in_plane", "path"], ["out_of_plane", "path"]], width_ratios=[3, 2]
+    )
     time, x, y, hurt = (episode[name] for name in ("time", "disk_x", "disk_y", "damaged_arm"))
     present = [arm for arm in range(ARMS) if f"arm{arm}_segment0_contact" in episode]
     for arm in present:
@@ -69,6 +73,7 @@ def draw(episode: dict[str, np.ndarray], reach: float = 0.4) -> bytes:
         axes["path"].plot(*target, "kx")
         axes["path"].annotate("target", target, (0, 6), textcoords="offset points", ha="center")
     axes["path"].set(title="From above, with the arms' bases", xlabel="x (m)", ylabel="y (m)")
+    axes["path"].margins(0.1)
     axes["path"].set_aspect("equal", "datalim")
     axes["ground"].set(title="On the ground", ylabel="Arm", yticks=range(ARMS), ylim=(ARMS - 0.5, -0.5))
     axes["in_plane"].set(title="Sideways bend, summed over the arm's joints", ylabel="Degrees")

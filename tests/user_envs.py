@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import jax
 import numpy as np
 from gymnasium import spaces
 
@@ -122,6 +123,73 @@ class Spaces(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         return self.observation_space.sample(), 0.0, False, False, {}
+
+
+NUMBERS = spaces.Box(0, 1, (2,))
+MIXES = {
+    "shared": spaces.Tuple((spaces.Discrete(3), NUMBERS)),
+    "dict": spaces.Dict(brakes=NUMBERS, gear=spaces.Discrete(3, start=-1)),
+    "several": spaces.Tuple((spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(2), NUMBERS)),
+    "nested": spaces.Dict(
+        arm=spaces.Dict(how=spaces.Tuple((NUMBERS, spaces.Box(0, 1, ()))), what=spaces.Discrete(2)),
+        lamps=spaces.MultiDiscrete([[2, 3]], start=[[1, 0]]),
+    ),
+    "choice": spaces.Discrete(3),
+    "numbers": NUMBERS,
+    "text": spaces.Tuple((spaces.Discrete(2), spaces.Text(3))),
+    "many": spaces.MultiBinary(101),
+    "vast": spaces.Discrete(10**12),
+}
+
+
+class Mixed(gym.Env):
+    """Each choice should be 1, and each number the observation. A mask forbids the first part's 1 half of the time."""
+
+    def __init__(self, form="shared", mask_in=None, steps=1, mask=None):
+        self.action_space, self.mask_in, self.length, self.fixed_mask = MIXES[form], mask_in, steps, mask
+        spot = spaces.Box(0, 1, (1,))
+        with_mask = spaces.Dict([("spot", spot), ("action_mask", spaces.MultiBinary(3))])
+        self.observation_space = with_mask if mask_in == "obs" else spot
+
+    def show(self, ended=False):
+        self.spot, self.mask = self.np_random.random(1, np.float32), np.int8([1, self.np_random.integers(2), 1])
+        mask = self.fixed_mask or self.mask * (not ended)
+        if self.mask_in == "obs":
+            return {"spot": self.spot, "action_mask": mask}, {}
+        return self.spot, {"action_mask": mask} if self.mask_in else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert not self.mask_in or self.mask[action[0]], "a masked choice was sent"
+        parts = map(np.asarray, jax.tree.leaves(action))
+        error = sum(abs(part - self.spot).mean() if part.dtype.kind == "f" else (part != 1).mean() for part in parts)
+        self.steps += 1
+        obs, info = self.show(ended := self.steps == self.length)
+        return obs, -float(error), ended, False, info
+
+
+class SlowToPay(gym.Env):
+    """One choice pays 0.5. The other pays 1 once its four parameters equal the observation, and far less until then."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Tuple((spaces.Discrete(2), spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (4,))))
+
+    def __init__(self, unit=1.0):
+        self.unit = unit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.spot = self.np_random.random(1, np.float32)
+        return self.spot * self.unit, {}
+
+    def step(self, action):
+        reward = 1 - 2 * np.square(action[2] - self.spot).sum() if action[0] else 0.5
+        return self.spot * self.unit, self.unit * float(reward), True, False, {}
 
 
 class Tank(gym.Env):
@@ -305,3 +373,5 @@ gym.register("Faulty-v0", Faulty, max_episode_steps=50)
 gym.register("Switches-v0", Switches)
 gym.register("Tank-v0", Tank, max_episode_steps=20)
 gym.register("Tripwire-v0", lambda inner: Tripwire(gym.make(inner)), order_enforce=False)
+gym.register("Mixed-v0", Mixed)
+gym.register("SlowToPay-v0", SlowToPay)

@@ -32,7 +32,7 @@ def update_moments(moments: Moments, values: ArrayLike) -> Moments:
 
 
 def normalize(moments: Moments | None, values: ArrayLike) -> jax.Array:
-    """Standard scores, clipped to ±10. Without moments, the values themselves. Like parts of a row may share moments."""
+    """Standard scores, clipped to ±10. Without moments, the values themselves. A row's parts may share moments."""
     if moments is None:
         return jnp.asarray(values)
     if moments.mean.ndim == 1 and jnp.shape(values)[-1:] > moments.mean.shape:

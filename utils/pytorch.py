@@ -38,6 +38,40 @@ def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function) if enabled else function
 
 
+class Standardize(torch.nn.Module):
+    """Standard scores by running moments, clipped to ±10, as `utils.normalize` gives them.
+
+    The moments stay in NumPy, where a step's few numbers cost far less, and are saved with the module.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.samples, self.mean, self.variance = 0.0, np.zeros(size), np.ones(size)
+        self.highest = np.full(size, -np.inf)
+
+    def take_in(self, batch: np.ndarray) -> None:
+        values = batch.reshape(-1, self.mean.size).astype(np.float64)
+        self.samples += len(values)
+        share, shift = len(values) / self.samples, values.sum(0) / len(values) - self.mean
+        self.mean, self.highest = self.mean + share * shift, np.maximum(self.highest, values.max(0))
+        spread = np.square(values - self.mean).sum(0) / self.samples
+        self.variance = (1 - share) * (self.variance + (share * shift) ** 2) + spread
+
+    def root_mean_square(self) -> float:
+        return float(np.sqrt((self.variance + self.mean**2).mean()))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        spread = np.sqrt(self.variance) + 1e-6 * np.abs(self.mean) + 1e-12
+        return ((values - values.new_tensor(self.mean)) / values.new_tensor(spread)).clamp(-10, 10)
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([[self.samples], self.mean, self.variance, self.highest]))
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.samples = state[0].item()
+        self.mean, self.variance, self.highest = state[1:].cpu().numpy().reshape(3, -1)
+
+
 class TorchGenerators:
     """PyTorch's global random generators, for the checkpoint."""
 
@@ -73,6 +107,10 @@ class TorchReplayBuffer:
         """Store a row for each env. `steps` is what `envs.step(actions)` gave."""
         for row in zip(obs, actions, steps.reward, steps.next_obs, steps.terminated, strict=True):
             self.add(*row)
+
+    @property
+    def observations(self) -> np.ndarray:
+        return self.store.observations[: self.store.size(), 0]
 
     def sample(self, batch_size: int) -> Batch:
         rows = self.store.sample(batch_size)

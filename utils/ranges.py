@@ -28,9 +28,12 @@ Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
 ProperFraction = Annotated[float, Range(0, math.nextafter(1, 0), "from 0 to below 1"), arg(metavar="0..<1")]
 
 
-def keyword(default: Value) -> Value:
-    """A field of `Args` that is given by name only, so that adding it moves no other field's position."""
-    return dataclasses.field(default=default, kw_only=True)
+def keyword(default: Value, formerly: Any = ...) -> Value:
+    """A field of `Args` that is given by name only, so that adding it moves no other field's position.
+
+    `formerly` is its value for a run or a model that was saved before the field was there.
+    """
+    return dataclasses.field(default=default, kw_only=True, metadata={} if formerly is ... else {"formerly": formerly})
 
 
 def flag(name: str) -> str:

@@ -10,15 +10,14 @@ The view is laid out for the body that the policy was made for. What the animal 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import mujoco
 import numpy as np
 from gymnasium import spaces
 
-from envs.brittle_star.body import ARMS as ARMS
-from envs.brittle_star.body import arm_lengths
+from envs.brittle_star.body import ARMS, arm_lengths
 from envs.brittle_star.env import BrittleStarEnv, BrittleStarVectorEnv
 from utils.errors import UserError, warn_once
 from utils.flags.env_arguments import parse_pairs
@@ -28,22 +27,23 @@ from wrappers.episodes import Episodes, Steps, check_finite
 from wrappers.layers import layers
 from wrappers.make import Wrap, make_env, make_given
 from wrappers.spaces import FlatObservation, UnitAction, scaled_in_graph
+from wrappers.star_units import ARM_DIRECTIONS, split
 
-ARM_DIRECTIONS = np.exp(2j * np.pi * np.arange(ARMS) / ARMS)  # vectors in the plane are complex numbers, x + iy
+Unit = Literal["body", "side", "arm"]  # what one pass of the policy's network drives
 
 
 class OwnView:
     """Turns a batch of the env's observations into features, and a batch of actions back."""
 
     def __init__(
-        self, env: BrittleStarEnv | BrittleStarVectorEnv, policy_arms: Sequence[int] = (), by_arm: bool = False
+        self, env: BrittleStarEnv | BrittleStarVectorEnv, policy_arms: Sequence[int] = (), unit: Unit = "body"
     ) -> None:
         self.task, self.arms = env.task, np.array(env.body.arms)
         self.segments = int(self.arms.sum())
         self.sizes = [2 * self.segments] * 2 + [4 * self.segments, 3, 3, 3, 3, self.segments]  # all but the goal's
         self.parts = [slice(*ends) for ends in pairwise([0, *np.cumsum(self.sizes).tolist(), None])]
         policy_arms = policy_arms or env.body.arms
-        if by_arm:
+        if unit == "arm":
             policy_arms = (max(policy_arms),) * ARMS
         if (self.arms > policy_arms).any():
             raise UserError(
@@ -58,8 +58,9 @@ class OwnView:
         directions = ARM_DIRECTIONS[self.arm_of_base]
         self.slope_from_bases = np.linalg.pinv(np.column_stack([directions.real, directions.imag])).T @ [1, 1j]
         self.low, self.high = env.body.model.actuator_ctrlrange.T
-        self.action_size = len(self.has_joint)
-        self.to_arms = arms_views(policy_arms[0], scalars=3 + (self.task == "directed")) if by_arm else None
+        is_split = self.symmetric and unit != "body"
+        self.units = split(policy_arms[0], 3 + (self.task == "directed"), unit == "arm") if is_split else None
+        self.action_size = len(self.units.commands if self.units else self.has_joint)
 
     def observe(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The features, and the leading arms that `command` needs."""
@@ -84,10 +85,11 @@ class OwnView:
         distance = goal[:, 2:] if self.task == "directed" else goal[:, :0]
         disk = [vectors.real, vectors.imag, position[:, 2], velocity[:, 2], spin[:, 2], np.minimum(distance, 1)]
         features = np.column_stack([*(renumber(values, lead) for values in limbs), *disk])
-        return (features if self.to_arms is None else features @ self.to_arms).astype(np.float32), lead
+        return (features @ self.units.senses if self.units else features).astype(np.float32), lead
 
     def command(self, actions: np.ndarray, lead: np.ndarray) -> np.ndarray:
         """From actions in [-1, 1], counted from the leading arm, to the env's own."""
+        actions = actions.astype(np.float32) @ self.units.commands if self.units else actions
         unit = np.clip(renumber(actions, -lead)[:, self.has_joint], -1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
@@ -135,23 +137,14 @@ class OwnView:
             ]
             disk += [xp.minimum(goal[:, 2:], 1.0)] if self.task == "directed" else []
             features = xp.concatenate([*limbs, *disk], axis=1)
-            features = features if self.to_arms is None else features @ self.to_arms.astype(np.float32)
-            unit = renumbered(policy(features), is_lead, -1) @ joints.T
+            if self.units:
+                actions = policy(features @ np.float32(self.units.senses)) @ np.float32(self.units.commands)
+            else:
+                actions = policy(features)
+            unit = renumbered(actions, is_lead, -1) @ joints.T
             return scaled_in_graph(spaces.Box(self.low, self.high, dtype=np.float64), unit, xp)
 
         return graph
-
-
-def arms_views(segments: int, scalars: int) -> np.ndarray:
-    """The matrix from the central features to five rows, side by side: an arm, its two neighbours, and the disk."""
-    ends = np.cumsum([2 * segments * ARMS, 2 * segments * ARMS, segments * ARMS, 4, 4, scalars])
-    *limbs, x, y, rest = np.split(np.eye(ends[-1]), ends[:-1], axis=1)
-    senses = np.concatenate([values.reshape(ends[-1], ARMS, -1) for values in limbs], axis=-1)  # (features, arm, sense)
-    columns = []
-    for arm, direction in enumerate(ARM_DIRECTIONS):
-        vectors = (x + 1j * y) / direction
-        columns += [*(senses[:, (arm + side) % ARMS] for side in (0, 1, -1)), vectors.real, vectors.imag, rest]
-    return np.column_stack(columns)
 
 
 def padded(values: np.ndarray, present: np.ndarray) -> np.ndarray:
@@ -175,9 +168,9 @@ def renumber(values: np.ndarray, lead: np.ndarray) -> np.ndarray:
 
 
 class OwnObservation(gym.ObservationWrapper):
-    def __init__(self, env: gym.Env, policy_arms: Sequence[int] = (), by_arm: bool = False) -> None:
+    def __init__(self, env: gym.Env, policy_arms: Sequence[int] = (), unit: Unit = "body") -> None:
         super().__init__(env)
-        self.view = OwnView(env.unwrapped, policy_arms, by_arm)  # type: ignore[arg-type]
+        self.view = OwnView(env.unwrapped, policy_arms, unit)  # type: ignore[arg-type]
         features = self.observation(np.zeros(spaces.flatdim(env.observation_space)))
         self.observation_space = spaces.Box(-np.inf, np.inf, features.shape, np.float32)
 
@@ -262,12 +255,12 @@ class StarBatch:
         self.envs.close()
 
 
-def star_wrappers(env: gym.Env, policy_segments: Sequence[int] = (), by_arm: bool = False) -> gym.Env:
+def star_wrappers(env: gym.Env, policy_segments: Sequence[int] = (), unit: Unit = "body") -> gym.Env:
     """The `wrap` of `make_env` that gives a brittle star its own view, and any other env actions in [-1, 1].
 
     The view is made of the star's own spaces, so under wrappers that change them, the star counts as any other env.
     """
-    star = env.unwrapped
+    star, by_arm = env.unwrapped, unit == "arm"
     if not isinstance(star, BrittleStarEnv):
         if by_arm:
             raise UserError("--controller arm is for the brittle star; leave it out for this env")
@@ -277,7 +270,7 @@ def star_wrappers(env: gym.Env, policy_segments: Sequence[int] = (), by_arm: boo
     except gym.error.Error as error:
         raise UserError(f"check --policy-segments: {error}") from error
     if (env.observation_space, env.action_space) == (star.observation_space, star.action_space):
-        return OwnAction(OwnObservation(env, policy_arms, by_arm))
+        return OwnAction(OwnObservation(env, policy_arms, unit))
     if by_arm or policy_arms != star.body.arms:
         need = "--controller arm" if by_arm else f"a model for --segments-per-arm {spelt(policy_arms)} on another body"
         raise UserError(f"the wrappers change the brittle star's spaces, and {need} needs the animal's own")
@@ -293,15 +286,23 @@ def make_star_or_other(args: Any, render_mode: str | None = None, wrappers: Sequ
         if "BrittleStar" not in flags.env_id:
             raise UserError(f"--segments-per-arm is for the brittle star, not for {flags.env_id}; leave it out")
         env_kwargs = *env_kwargs, f"segments_per_arm={list(segments)}"
-    by_arm = hasattr(args, "policy_segments") and flags.controller == "arm"  # an older copy may have its own such flag
-    view = partial(star_wrappers, policy_segments=flags.policy_segments, by_arm=by_arm)
+    view: Wrap = star_wrappers
+    if hasattr(args, "policy_segments"):  # an older copy may have flags of its own with the next two names
+        unit: Unit = "arm" if flags.controller == "arm" else "side" if flags.mirror else "body"
+        view = partial(star_wrappers, policy_segments=flags.policy_segments, unit=unit)
     return make_env(flags.env_id, flags.seed, env_kwargs, render_mode, view, wrappers=wrappers)
 
 
+def units_of(env: Any) -> int:
+    """How many like parts the observation and the action have, each of which one shared network can serve."""
+    views = [layer.view for layer in layers(getattr(env, "first", env)) if isinstance(layer, OwnObservation)]
+    return views[0].units.number if views and views[0].units else 1
+
+
 def with_body(settings: dict[str, Any]) -> dict[str, Any]:
-    """A model's settings, with its controller and the body that it was made for, which a typed body must not change."""
+    """A model's settings, with the body that it was made for, which a typed body must not change."""
     body = settings["segments_per_arm"]
     if body == (4,):
         body = parse_pairs(settings["env_kwargs"]).get("segments_per_arm", 4)
     own = {"policy_segments": tuple(np.ravel(body).tolist())} if "BrittleStar" in settings["env_id"] else {}
-    return {"controller": "central"} | own | settings
+    return own | settings

@@ -39,14 +39,28 @@ def unit_scaling(box: spaces.Box) -> Callable[[Any], np.ndarray]:
     return scale
 
 
-def _entries(space: spaces.Dict | spaces.Tuple) -> dict[Any, gym.Space]:
+def entries(space: spaces.Dict | spaces.Tuple) -> dict[Any, gym.Space]:
     return dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def leaves(space: gym.Space, path: tuple = ()) -> dict[tuple, Any]:
+    """Every space within `space` that is no Dict or Tuple, by its keys."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {path: space}
+    return {at: leaf for key, part in entries(space).items() for at, leaf in leaves(part, (*path, key)).items()}
+
+
+def checked_reset(result: Any) -> tuple[Any, Any]:
+    """What an env's `reset` gave. A bare observation of two numbers would unpack without complaint."""
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+        raise EnvFault(OLD_RESET)
+    return result[0], result[1]
 
 
 def parts_of(space: gym.Space) -> dict[Any, slice]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         raise UserError(f"the observations {space} have no parts; only a Dict or a Tuple has")
-    sizes = {key: spaces.flatdim(part) for key, part in _entries(space).items()}
+    sizes = {key: spaces.flatdim(part) for key, part in entries(space).items()}
     return {
         key: slice(end - size, end) for (key, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True)
     }
@@ -55,7 +69,7 @@ def parts_of(space: gym.Space) -> dict[Any, slice]:
 def names_in(space: gym.Space, name: str, one_hot: bool = True) -> list[str]:
     """A name for each number of a flattened value."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [each for key, part in _entries(space).items() for each in names_in(part, f"{name}.{key}", one_hot)]
+        return [each for key, part in entries(space).items() for each in names_in(part, f"{name}.{key}", one_hot)]
     size = spaces.flatdim(space) if one_hot else math.prod(space.shape or ())
     return [name] if size == 1 else [f"{name}[{index}]" for index in range(size)]
 
@@ -77,7 +91,7 @@ def flatten(space: gym.Space, value: Any) -> np.ndarray:
             )
         return flat
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.concatenate([flatten(part, value[key]) for key, part in _entries(space).items()])
+        return np.concatenate([flatten(part, value[key]) for key, part in entries(space).items()])
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         count = np.ravel(value) - np.ravel(space.start)
         choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
@@ -108,11 +122,8 @@ class FlatObservation(gym.ObservationWrapper):
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.size,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options)
-        # A bare observation of two numbers would unpack without complaint.
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
-            raise EnvFault(OLD_RESET)
-        return self.observation(result[0]), result[1]
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        return self.observation(obs), info
 
     def observation(self, observation: Any) -> np.ndarray:
         try:
@@ -141,7 +152,7 @@ class UnitAction(gym.ActionWrapper):
         if not isinstance(env.action_space, spaces.Box):
             raise UserError(
                 f"this script needs continuous actions, a bounded Box, but the env has {env.action_space}; "
-                "choose another env, or hybrid_sac_goal.py for a choice with parameters"
+                "choose another env, or hybrid_sac_goal.py, which takes choices too"
             )
         self.box = _part_of(env.action_space, action_range) if action_range else env.action_space
         check_bounded(self.box)

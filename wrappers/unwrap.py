@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from utils.errors import UserError, warn_once
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
+from wrappers.mixed import MASK, ActionMask
 from wrappers.spaces import FlatObservation
 
 Policy = Callable[[Any], Any]
@@ -26,12 +27,12 @@ def unwrap_policy(policy: Policy, env: Episodes) -> Any:
     """
     stack = layers(env.env, above=env.plain)
     env.close()
-    only_map = all(type(layer).step in MAPPING_METHODS and not _has_own_reset(layer) for layer in stack)
-    return MappedPolicy(policy, stack) if only_map else RelayedPolicy(policy, stack)
+    return MappedPolicy(policy, stack) if all(map(_only_maps, stack)) else RelayedPolicy(policy, stack)
 
 
-def _has_own_reset(layer: gym.Wrapper) -> bool:
-    return type(layer).reset not in (gym.Wrapper.reset, gym.ObservationWrapper.reset, FlatObservation.reset)
+def _only_maps(layer: gym.Wrapper) -> bool:
+    resets = gym.Wrapper.reset, gym.ObservationWrapper.reset, FlatObservation.reset
+    return isinstance(layer, ActionMask) or (type(layer).step in MAPPING_METHODS and type(layer).reset in resets)
 
 
 def batch_size(space: gym.Space, obs: Any) -> int | None:
@@ -52,13 +53,16 @@ class MappedPolicy:
     def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
         plain = self.stack[-1].env
         if (size := batch_size(plain.observation_space, obs)) is None:
-            return self._act(obs)
-        actions = [self._act(row) for row in iterate(batch_space(plain.observation_space, size), obs)]
+            return self._act(obs, info)
+        infos = [{MASK: mask} for mask in info[MASK]] if info and MASK in info else [info] * size
+        rows = iterate(batch_space(plain.observation_space, size), obs)
+        actions = [self._act(*pair) for pair in zip(rows, infos, strict=True)]
         batch: Any = create_empty_array(plain.action_space, size)
         return concatenate(plain.action_space, actions, batch)
 
-    def _act(self, obs: Any) -> Any:
+    def _act(self, obs: Any, info: dict | None) -> Any:
         for layer in reversed(self.stack):
+            obs = layer.observation_with(obs, info) if isinstance(layer, ActionMask) else obs
             obs = layer.observation(obs) if isinstance(layer, gym.ObservationWrapper) else obs
         action = self.policy(obs)
         for layer in self.stack:
@@ -123,6 +127,8 @@ class RelayedPolicy:
     def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
         if (batch_size(self.relay.observation_space, obs) or 1) > 1:
             raise UserError("this policy's wrappers remember earlier steps, so it takes no batch; load one per env")
+        if info is None and any(getattr(layer, "reads_info", False) for layer in layers(self.outermost)):
+            warn_once(f"if the env itself gives the {MASK}, call the policy as policy(obs, info=info)")
         if not self.episode:
             self.episode = threading.Thread(target=self.relay.play, args=(self.policy, self.outermost), daemon=True)
             self.episode.start()

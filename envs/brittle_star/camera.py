@@ -9,6 +9,9 @@ import numpy as np
 
 # Unlike `mujoco.Renderer`, this reads MUJOCO_GL when it first draws, not when MuJoCo is imported.
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+from PIL import Image, ImageDraw
+
+from envs.brittle_star.body import Body
 
 WIDTH, HEIGHT = 640, 368
 GRID, GRID_LINES = 0.25, 12  # metres between lines, and lines to each side of the animal
@@ -17,8 +20,9 @@ LINE, TRAIL, ARROW = (0.45, 0.37, 0.25, 1), (0, 0.3, 0.7, 1), (0.1, 0.1, 0.1, 1)
 
 
 class FollowingCamera:
-    def __init__(self, model: mujoco.MjModel) -> None:
-        self.model = copy.copy(model)  # the target moves in this copy alone
+    def __init__(self, body: Body) -> None:
+        self.model = copy.copy(body.model)  # the target moves in this copy alone
+        self.model.geom_size[body.sockets] *= 1.15  # or a red socket would flicker in the disk's surface
         self.model.vis.quality.shadowsize, self.model.vis.quality.offsamples = 1024, 4
         self.model.mat_reflectance[:], self.model.mat_texid[:] = 0, -1
         self.data = mujoco.MjData(self.model)
@@ -35,7 +39,9 @@ class FollowingCamera:
         viewer, here = self.renderer._get_viewer("rgb_array"), qpos[:2]
         viewer.cam.lookat[:] = *here, 0
         viewer.cam.distance, viewer.cam.elevation = 3 * self.reach, -55
-        viewer.cam.azimuth = 90 if target is None else 90 + np.degrees(np.arctan2(target[1], target[0]))  # it walks right
+        viewer.cam.azimuth = (
+            90 if target is None else 90 + np.degrees(np.arctan2(target[1], target[0]))
+        )  # it walks right
 
         def draw(start: np.ndarray, end: np.ndarray, width: float, height: float, rgba: tuple) -> None:
             length, angle = np.hypot(*(end - start)), np.arctan2(*(end - start)[::-1])
@@ -49,7 +55,7 @@ class FollowingCamera:
                 draw(*(middle + offset * across + end * along for end in (-span, span)), 0.005, 0.001, LINE)
         for start, end in pairwise(path[::-1][:: 1 + len(path) // TRAIL_PIECES]):
             draw(start, end, 0.015, 0.002, TRAIL)
-        caption = f"squares of {GRID} m"
+        caption = f"Squares of {GRID} m"
         if target is not None:
             distance = np.hypot(*(target - here))
             ahead = (target - here) / max(distance, 1e-9)
@@ -57,10 +63,10 @@ class FollowingCamera:
             for tail in (0.4 * ahead, 0.12 * (ahead + aside), 0.12 * (ahead - aside)):
                 if distance > 1.6 * self.reach:  # or else the target itself is in view
                     draw(tip - self.reach * tail, tip, 0.015, 0.003, ARROW)
-            caption += f", target {distance:.1f} m"
-        viewer._overlays.clear()
-        viewer.add_overlay(mujoco.mjtGridPos.mjGRID_BOTTOMLEFT, caption, "")
-        return self.renderer.render("rgb_array")
+            caption += f". Target {distance:.1f} m away"
+        frame = Image.fromarray(self.renderer.render("rgb_array"))  # type: ignore[arg-type]
+        ImageDraw.Draw(frame).text((10, 8), caption, "black", font_size=20, stroke_width=3, stroke_fill="#fddcab")
+        return np.array(frame)
 
     def close(self) -> None:
         self.renderer.close()

@@ -234,7 +234,7 @@ class BrittleStarEnv(gym.Env):
 
         if not self.render_mode:
             return None
-        self.mujoco_renderer = self.mujoco_renderer or FollowingCamera(self.body.model)
+        self.mujoco_renderer = self.mujoco_renderer or FollowingCamera(self.body)
         physics, model = self.batch.physics, self.body.model
         path = np.array(self.history)[:, 4 * model.nu :][:, :2]
         target = self.batch.targets[0] if self.task == "directed" else None

@@ -203,6 +203,7 @@ def test_an_edited_copy_exports_a_file_that_plays_alone_to_the_same_return(capsy
     [
         (SAC, ""),
         pytest.param(PPO, "", marks=needs_star),
+        pytest.param(PPO, "--controller arm --segments-per-arm 1 0 1 1 1", marks=needs_star),
         pytest.param(PPO, "--env-id BrittleStarLightEscape-v0 --segments-per-arm 1 0 1 1 1", marks=needs_star),
     ],
 )

@@ -1,22 +1,28 @@
 import math
-from pathlib import Path
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from driving import SAC, SHORT, call, last_json, outcome, refusal, results, scalars
+from gymnasium.spaces import Box, MultiDiscrete, Tuple
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from user_envs import Mixed
 
 import hybrid_sac_goal as sac
 from utils.buffer import Batch
+from utils.pytorch import Standardize
+from wrappers.mixed import ActionRow
 
-ARGS = sac.Args(env_id="ProbeChoice-v0", hidden_sizes=(4,), alpha=0.5, ent_c=-1.0, ent_d=0.25)  # slices of 1, 0 and 2
+# The choices have 1, 0 and 2 parameters.
+ARGS = sac.Args(env_id="ProbeChoice-v0", hidden_sizes=(4,), alpha=0.5, ent_c=-1.0, ent_d=0.25, action_mask=False)
 LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
 
 
-def constant_state():
+def constant_state(args=ARGS):
     """pi = (1/2, 1/4, 1/4), mu = 0 and log sigma = -2.5 everywhere, with alpha_c = 0.5 and alpha_d = 2."""
-    state = sac.init_state(ARGS, sac.build_env(ARGS))
+    state = sac.init_state(args, sac.build_env(args))
     with torch.no_grad():
         state.actor.heads.weight.zero_()
         state.actor.heads.bias[:] = torch.tensor([math.log(2), 0, 0, 0, 0, 0, 0, 0, 0])
@@ -55,6 +61,82 @@ def test_actor_and_temperature_losses_by_hand():
     assert alpha_losses.tolist() == pytest.approx([math.log(0.5) * (H_C + 1), math.log(2) * (H_D - 0.25)], rel=1e-5)
 
 
+def test_a_masked_choice_has_no_weight_in_the_target_the_loss_or_the_entropies_targets():
+    state = constant_state(replace(ARGS, action_mask=True, ent_c=None, ent_d=None))
+    free, masked = torch.tensor([[0.0, 1, 1, 1]]), torch.tensor([[0.0, 0, 1, 1]])  # pi is then (0, 1/2, 1/2)
+    h_c, h_d = -(2.5 + LOG_NORMAL_PEAK), math.log(2)
+    batch = Batch(free, torch.zeros(1, 4), torch.zeros(1), masked, torch.zeros(1))
+    target = 4 / 2 + 0 / 2 + 0.5 * h_c + 2 * h_d
+    losses = sac.critic_losses(state, batch, torch.zeros(1, 3), gamma=1, reward_scale=1)
+    assert losses.tolist() == pytest.approx([(1 - target) ** 2, (3 - target) ** 2], rel=1e-5)
+
+    policy_loss, alpha_losses, _ = sac.actor_losses(state, masked, torch.zeros(1, 3))
+    assert policy_loss.item() == pytest.approx(-(0 / 2 + 4 / 2 + 0.5 * h_c + 2 * h_d), rel=1e-5)
+    excess = [h_c - sac.ENTROPY_PER_PARAMETER * 1, h_d - sac.ENTROPY_SHARE * math.log(2)]  # one parameter is in use
+    assert (alpha_losses / state.temperatures.log_alphas).tolist() == pytest.approx(excess, rel=1e-5)
+    (gradient,) = torch.autograd.grad(policy_loss, state.actor.heads.bias)
+    assert gradient.isfinite().all() and not gradient[[0, 3, 6]].any()  # its logit, its mean and its spread
+
+
+def test_two_discrete_parts_by_hand():
+    env = Mixed()
+    env.action_space = Tuple((MultiDiscrete([2, 3]), Box(-1, 1, (1,))))
+    state = sac.init_state(
+        ARGS, SimpleNamespace(current_obs=np.zeros(1), get_wrapper_attr=ActionRow(env).get_wrapper_attr)
+    )
+    with torch.no_grad():
+        state.actor.heads.weight.zero_()
+        state.actor.heads.bias[:] = torch.tensor([math.log(3), 0, math.log(2), 0, 0, 0, 0])
+        for critics in (state.critics, state.critic_targets):
+            critics.layers[-1].weight.zero_()
+            critics.layers[-1].bias[:] = torch.tensor([[4, 8, 2, 0, 4], [0, 4, 10, 8, 0]])[:, None]
+    # pi is (3/4, 1/4) and (1/2, 1/4, 1/4), so the critics expect 5 + 2 and 1 + 7. The lesser of each part would give 3.
+    h_d = -0.75 * math.log(0.75) - 0.25 * math.log(0.25) + 1.5 * math.log(2)
+    value = 7 + 0.5 * (h_d - (2.5 + LOG_NORMAL_PEAK))
+    assert sac.actor_losses(state, torch.zeros(1, 1), torch.zeros(1, 1))[0].item() == pytest.approx(-value, rel=1e-5)
+    batch = Batch(torch.zeros(1, 1), torch.tensor([[1.0, 2, 0]]), torch.ones(1), torch.zeros(1, 1), torch.zeros(1))
+    losses = sac.critic_losses(state, batch, torch.zeros(1, 1), gamma=0.5, reward_scale=1)
+    assert losses.tolist() == pytest.approx([(8 + 4 - 1 - value / 2) ** 2, (4 + 0 - 1 - value / 2) ** 2], rel=1e-4)
+
+
+@pytest.mark.parametrize("multi_pass", [True, False])
+def test_a_choices_value_sees_only_its_own_parameters(multi_pass):
+    args = replace(ARGS, multi_pass=multi_pass, hidden_sizes=(16,))
+    critics, obs = sac.init_state(args, sac.build_env(args)).critics, torch.ones(1, 1)
+    slopes = torch.autograd.functional.jacobian(lambda u: critics(obs, u[None])[0, 0], torch.rand(3))
+    assert (slopes != 0).int().tolist() == ([[1, 0, 0], [0, 0, 0], [0, 1, 1]] if multi_pass else [[1] * 3] * 3)
+
+
+def test_equal_weights_change_only_the_parameters_gradient():
+    gradients = []
+    for equal_weights in (False, True):
+        state = constant_state(replace(ARGS, equal_weights=equal_weights))
+        loss = sac.actor_losses(state, torch.zeros(1, 1), torch.ones(1, 3))[0]
+        gradients.append(torch.autograd.grad(loss, state.actor.heads.bias)[0])
+    by_pi = torch.tensor([1 / 2, 1 / 4, 1 / 4] * 2)
+    torch.testing.assert_close(gradients[1], gradients[0] * torch.cat([torch.ones(3), 1 / 3 / by_pi]))
+
+
+def test_an_unreachable_entropy_stops_at_the_highest_temperature():
+    call(SAC, SHORT[SAC], "--ent-d 5 --ent-c 5 --alpha-lr 0.5 --max-alpha 0.7 --run-dir run")
+    np.testing.assert_allclose(np.exp(np.load("run/checkpoint.npz")["state/temperatures/log_alphas"]), 0.7, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_running_moments_are_those_of_all_values(rows):
+    values, moments = np.random.default_rng(0).normal([1e5, 0], [3, 1e-4], (70, 2)), Standardize(2)
+    for batch in values.reshape(-1, rows, 2):
+        moments.take_in(batch)
+    np.testing.assert_allclose([moments.mean, moments.variance], [values.mean(0), values.var(0)], rtol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unit", "flags"), [(1, ""), (1e4, "--normalize-obs")])
+def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
+    call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --total-timesteps 8000 --run-dir run", flags)
+    assert results("run")["mean_return"] > 0.9 * unit
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_entropy_routes_each_slice_and_matches_pytorchs_distributions(seed):
     state = sac.init_state(ARGS, sac.build_env(ARGS))
@@ -78,7 +160,7 @@ def test_an_update_moves_the_targets_by_tau_and_each_temperature_towards_its_ent
         batch._replace(**{name: getattr(batch, name).repeat_interleave(99, 0) for name in Batch._fields[:5]}),
         1,
         1.0,
-        ARGS,
+        replace(ARGS, max_alpha=None),
     )
     torch.testing.assert_close(
         state.critic_targets.layers[-1].bias, before.lerp(state.critics.layers[-1].bias, ARGS.tau)
@@ -96,26 +178,14 @@ def test_acting_samples_the_policy_and_squashes_once():
     np.testing.assert_allclose(sac.act(actor, np.zeros(1, np.float32), None), np.tanh([0, 3, 0, -3]), atol=1e-6)
 
 
-@pytest.mark.slow
-def test_default_flags_find_the_choice_that_pays_only_with_the_right_parameters():
-    call(SAC, "--env-id ProbeChoice-v0 --total-timesteps 15000 --run-dir run")
-    assert results("run")["mean_return"] > 0.95  # the other choices pay at most 0.6
-
-
 @pytest.mark.parametrize("space", ["flat_hybrid", "bare_choices"])
 def test_flat_spaces_and_choices_without_parameters_train(space):
     call(SAC, SHORT[SAC], f"--env-id user_envs:Spaces-v0 --env-kwargs action={space} --run-dir run")
     assert results("run")["global_step"] == 300
 
 
-@pytest.mark.parametrize(("env_id", "advice"), [("Pendulum-v1", "td3_continuous"), ("CartPole-v1", "no script")])
-def test_other_spaces_are_refused(env_id, advice):
-    message = refusal(SAC, "--env-id", env_id)
-    assert "Discrete(k)" in message and advice in message and not Path("runs").exists()
-
-
 def test_the_original_flags_tags_and_goal_share(capsys):
-    call(SAC, SHORT[SAC], "--gym-id Goal-v0 --prod-mode False --run-dir run")
+    call(SAC, SHORT[SAC], "--gym-id Goal-v0 --prod-mode False --updates-per-step 1 --run-dir run")
     losses = "soft_q_value_1_loss soft_q_value_2_loss qf_loss policy_loss alpha alpha_d alpha_loss alpha_d_loss"
     expected = {f"losses/{name}" for name in losses.split()} | {f"actions_c/{i}" for i in range(4)}
     expected |= {f"debug/{name}" for name in ("ent_bonus", "policy_ent_d", "mean_q", "mean_r")}
@@ -126,10 +196,10 @@ def test_the_original_flags_tags_and_goal_share(capsys):
     assert report["p_goal"] == np.mean(np.array(report["returns"]) > 0)
 
 
-def test_the_reward_scale_of_one_fiftieth_is_goals_alone():
+def test_without_normalising_the_reward_scale_of_one_fiftieth_is_goals_alone():
     for env_id, scale in (("Goal-v0", 0.02), ("ProbeChoice-v0", 1)):
-        call(SAC, SHORT[SAC], f"--env-id {env_id} --run-dir implied{scale}")
-        call(SAC, SHORT[SAC], f"--env-id {env_id} --run-dir typed{scale} --reward-scale {scale}")
+        call(SAC, SHORT[SAC], f"--env-id {env_id} --no-normalize-reward --run-dir implied{scale}")
+        call(SAC, SHORT[SAC], f"--env-id {env_id} --no-normalize-reward --run-dir typed{scale} --reward-scale {scale}")
         assert outcome(f"implied{scale}")[1:] == outcome(f"typed{scale}")[1:]  # the model files keep what was typed
 
 

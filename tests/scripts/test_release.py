@@ -14,10 +14,16 @@ import numpy as np
 import pytest
 from driving import O2O, PPO, ROOT, SAC, SHORT, TD3, call, imported, last_json, needs_star, outcome, results, scalars
 
+from utils.flags.saved import former_values
+from utils.flags.spelling import spell
+
 RELEASE = ROOT / "tests/data/release-1"
 RETURNS = json.loads((RELEASE / "returns.json").read_text())  # as the release itself evaluated and finished each run
 HELPERS = json.loads((RELEASE / "helpers.json").read_text())  # parameters by name; "=" marks one with a default
 RUNS = [pytest.param(name, marks=[needs_star] * (name == PPO)) for name in RETURNS]
+# The defaults that have been retuned since, each with its released value.
+RETUNED = {SAC: {"total_timesteps": 80_000, "policy_lr": 3e-4, "q_lr": 1e-3, "alpha_lr": 1e-4, "alpha": 0.2}}
+RETUNED[SAC] |= {"ent_c": -3.0, "ent_d": 0.2}
 
 
 @cache
@@ -86,7 +92,8 @@ def test_a_released_run_resumes_with_todays_script_as_with_its_own(name, capsys)
 )
 def test_a_released_script_trains_on_todays_helpers_and_todays_script_learns_the_same(script, flags, capsys):
     call(frozen(script), SHORT[script], flags, "--run-dir released")
-    call(script, SHORT[script], flags, "--run-dir today")
+    as_released = RETUNED.get(script, {}) | former_values(importlib.import_module(script).Args)
+    call(script, *(spell(*pair) for pair in as_released.items()), SHORT[script], flags, "--run-dir today")
     assert learnt("today") == learnt("released") and outcome("today")[1:] == outcome("released")[1:]
     for player, run_dir in ((script, "released"), (frozen(script), "today")):
         call(player, "--evaluate", run_dir)
@@ -104,7 +111,7 @@ def test_every_function_and_class_of_a_released_script_takes_the_calls_that_it_t
                 assert_takes(new, parameters(old))
         elif isinstance(node, ast.Assign):
             assert hasattr(now, node.targets[0].id)
-    assert vars(then.Args()).items() - {("exp_name", script)} <= vars(now.Args()).items()
+    assert vars(then.Args()).items() - {("exp_name", script)} <= vars(now.Args(**RETUNED.get(script, {}))).items()
 
 
 def test_every_released_helper_takes_the_calls_that_it_took():

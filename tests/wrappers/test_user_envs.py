@@ -91,8 +91,6 @@ def test_a_module_in_the_current_folder_is_found():
         (TD3, "--run-dir /dev/null/run", "cannot write /dev/null/run"),
         (TD3, "--resume", "--resume needs --run-dir"),
         (TD3, "--init-from nowhere", "cannot read nowhere"),
-        (SAC, "--env-id Pendulum-v1", r"Tuple\(\(Discrete.*td3_continuous_action_jax.py"),
-        (SAC, "--env-id CartPole-v1", r"Tuple\(\(Discrete.*no script"),
         (SAC, "--log-std-min 1", "--log-std-min"),
         (SAC, "--weights-init zeros", "weights-init"),
         (PPO, "--total-timesteps 63", "at least one rollout"),

@@ -6,11 +6,9 @@ import io
 import os
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import redirect_stderr
 from enum import Enum
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -20,6 +18,7 @@ from envs.machine import limit_threads
 from utils import folder
 from utils.errors import UserError, warn
 from utils.flags.env_arguments import as_format_1_read_it, parse_pairs
+from utils.flags.help import show_help
 from utils.flags.saved import (
     ModelSettings,
     check_same_run,
@@ -72,7 +71,7 @@ def parse_args(
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
-        _show_help(args_type, argv, aliases or {})
+        show_help(args_type, argv, aliases or {})
     limit_threads()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 75% of a GPU that others may share
     typed = respell(argv, args_type, aliases or {})
@@ -84,7 +83,7 @@ def parse_args(
     flags = run_flags(args)
     _refuse_idle_flags(flags, typed)
     if flags.evaluate:
-        saved, settings = _saved_for_playing(flags.evaluate, model_settings, "env_id" in typed)
+        saved, settings = _saved_for_playing(flags.evaluate, model_settings, args_type, "env_id" in typed)
         args = _parse(args_type, typed, saved)
         vet_modules(flags.evaluate, saved, args, typed)
         warn_of_differences(flags.evaluate, settings, args, typed)
@@ -109,7 +108,7 @@ def parse_args(
             )
         source, settings = (
             flags_in(folder.config_beside(flags.init_from)),
-            flags_of_model(flags.init_from, model_settings),
+            flags_of_model(flags.init_from, model_settings, args_type),
         )
         data = {name: source[name] for name in ("dataset", "reference_scores") if name in source}
         saved = data | settings | dict(with_init_from or {})
@@ -124,7 +123,7 @@ def parse_args(
 
 def saved_args(args_type: type[ArgsT], model_settings: ModelSettings, path: str | Path, **overrides: Any) -> ArgsT:
     """The `Args` that rebuild the model at `path` and its env."""
-    saved, settings = _saved_for_playing(path, model_settings, "env_id" in overrides)
+    saved, settings = _saved_for_playing(path, model_settings, args_type, "env_id" in overrides)
     args = _with_values(args_type, _for_env(saved, overrides.get("env_id")) | overrides)
     vet_modules(path, saved, args, overrides)
     warn_of_differences(path, settings, args, overrides)
@@ -177,30 +176,15 @@ def _resumed(
     return args
 
 
-def _show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> None:
-    """Above the flags stand the script's docstring, what each preset stands for, and the flags' other names."""
-    notes, chosen = [], {}
-    pairs = set(pairwise(part for word in argv for part in word.split("=", 1)))
-    for name, values in getattr(args_type, "presets", {}).items():
-        notes.append(f"The preset {name} stands for: {' '.join(spell(*pair) for pair in values.items())}")
-        if ("--preset", name) in pairs:
-            chosen = {"preset": name}
-    if aliases:
-        notes.append(f"Aliases: {', '.join(f'{flag(alias)} for {flag(name)}' for alias, name in aliases.items())}")
-    docstring = (sys.modules[args_type.__module__].__doc__ or "").strip()
-    description = "\n\n".join([docstring, *(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)])
-    tyro.cli(args_type, args=["--help"], default=args_type(**chosen), description=description)
-
-
 def _saved_for_playing(
-    path: str | Path, model_settings: ModelSettings, env_given: bool
+    path: str | Path, model_settings: ModelSettings, args_type: Any, env_given: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags to play with, and those of them that the model depends on."""
     once_only = STEERING_FLAGS - {"eval_episodes", "total_timesteps", "hf_entity"} | {"init_from"}
     saved = {name: value for name, value in flags_in(folder.config_beside(path)).items() if name not in once_only}
     if not saved.get("eval_episodes"):
         saved.pop("eval_episodes", None)
-    settings = flags_of_model(path, model_settings)
+    settings = flags_of_model(path, model_settings, args_type)
     if "env_id" not in settings and not env_given:
         raise UserError(
             f"{path} does not say which env it plays; give --env-id and any --env-kwargs (from Python, env_id=...)"
@@ -239,7 +223,8 @@ def _parse(args_type: Any, typed: dict[str, list[str]], saved: dict[str, Any]) -
         raise UserError(re.split("──|For full helptext", " ".join(lines))[0] or complaint.getvalue()) from None
 
     pairs = [*_for_env(saved, args.env_id).get("env_kwargs", ()), *typed.get("env_kwargs", [])[1:]]
-    if "env_kwargs" in saved and hasattr(args, "env_kwargs"):  # typed pairs override saved ones key by key
+    if hasattr(args, "env_kwargs"):  # a later pair overrides an earlier or a saved one, key by key
+        pairs = pairs if "env_kwargs" in saved else list(args.env_kwargs)
         args = dataclasses.replace(args, env_kwargs=tuple({pair.partition("=")[0]: pair for pair in pairs}.values()))
     parse_pairs(run_flags(args).env_kwargs)
     check_ranges(args)

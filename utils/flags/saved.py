@@ -22,8 +22,14 @@ ENV_FLAGS = ("env_id", "env_kwargs", "wrappers")
 MEANINGS: dict[str, Callable] = {"env_kwargs": parse_pairs, "wrappers": lambda specs: list(map(parse_wrapper, specs))}
 
 
+def former_values(args_type: Any) -> dict[str, Any]:
+    return {f.name: f.metadata["formerly"] for f in dataclasses.fields(args_type) if "formerly" in f.metadata}
+
+
 def defaults_of(args_type: Any) -> dict[str, Any]:
-    return {f.name: f.default for f in dataclasses.fields(args_type) if f.default is not dataclasses.MISSING}
+    """For the flags that a stored run lacks."""
+    defaults = {f.name: f.default for f in dataclasses.fields(args_type) if f.default is not dataclasses.MISSING}
+    return defaults | former_values(args_type)
 
 
 def flags_in(config: dict[str, Any] | None) -> dict[str, Any]:
@@ -33,14 +39,16 @@ def flags_in(config: dict[str, Any] | None) -> dict[str, Any]:
     return flags
 
 
-def flags_of_model(path: str | Path, model_settings: ModelSettings) -> dict[str, Any]:
+def flags_of_model(path: str | Path, model_settings: ModelSettings, args_type: Any) -> dict[str, Any]:
     """All that is known to give the weights at `path` their meaning: from the model, and from its run's config."""
     flags, of_model = flags_in(folder.config_beside(path)), dict(model_settings(path))
     of_run = {name: flags[name] for name in model_flags(flags)}
     of_model = flags_in({"format_version": of_model.pop("format_version", 1), "args": of_model})
     # A file from someone else must not start an upload, say.
     of_model = {name: value for name, value in of_model.items() if name not in STEERING_FLAGS | {"init_from"}}
-    return of_run | of_model | {name: of_run[name] for name in ENV_FLAGS if name in of_run}
+    shaping = model_flags([field.name for field in dataclasses.fields(args_type)])
+    former = {name: value for name, value in former_values(args_type).items() if name in shaping}
+    return former | of_run | of_model | {name: of_run[name] for name in ENV_FLAGS if name in of_run}
 
 
 def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, typed: Collection[str]) -> None:
@@ -76,7 +84,7 @@ def vet_wrappers(specs: Collection[str], source: Path) -> None:
 
 
 def check_same_run(args: Any, config: dict[str, Any]) -> None:
-    # A flag that is newer than the run counts as having had its default, whatever a preset now says.
+    # A flag that is newer than the run has its former value or its default there, whatever a preset now says.
     had = json.loads(json.dumps(defaults_of(args) | flags_in(config), default=str))
     for name, value in as_json(args).items():
         meaning, saved = MEANINGS.get(name, lambda value: value), had.get(name, value)
