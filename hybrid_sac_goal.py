@@ -27,7 +27,7 @@ from utils.folder import has_checkpoint
 from utils.normalize import warn_if_badly_scaled
 from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
-from utils.run.tallies import is_goal, log_goals
+from utils.run.tags import describe, is_goal, log_goals
 from utils.run_flags import settings_of
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 from wrappers.mixed import Layout, mixed_wrappers
@@ -43,6 +43,7 @@ with importing_extra("torch"):
         TorchGenerators,
         TorchReplayBuffer,
         compiled,
+        descend,
         read_model,
         restore_modules,
         set_up_torch,
@@ -88,6 +89,7 @@ class Args:
     ent_d: Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
     multi_pass: bool = keyword(True, formerly=False)  # a choice's value sees only that choice's own parameters
     equal_weights: bool = keyword(True, formerly=False)  # a choice's own parameters learn however unlikely it is
+    epsilon: Fraction = keyword(0.3, formerly=0.0)  # share of steps whose choices are uniform; it falls to 0
     critic_norm: bool = keyword(True, formerly=False)  # layer normalisation after the critics' first product
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
     log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
@@ -279,14 +281,6 @@ def actor_losses(state: State, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tens
     return -value.mean(), temperatures.log_alphas * excess, terms
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One step, with gradients for this optimiser's parameters alone."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
-        parameter.grad = gradient
-    optimizer.step()
-
-
 def update(state: State, batch: Batch, step: int, reward_scale: float, args: Args) -> dict[str, Tensor]:
     """Critics, then actor and temperatures, then targets. Returns tensors for `describe`.
 
@@ -315,29 +309,12 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
     return {name: value.detach() for name, value in seen.items()}
 
 
-@torch.no_grad()
-def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_scale: float, args: Args) -> dict:
-    alphas = state.temperatures.log_alphas.exp()
-    metrics = {f"losses/soft_q_value_{j + 1}_loss": loss for j, loss in enumerate(seen["q_losses"])}
-    metrics |= {"losses/qf_loss": seen["q_losses"].mean(), "losses/alpha": alphas[0], "losses/alpha_d": alphas[1]}
-    metrics |= {"debug/mean_r": reward_scale * seen["reward"].mean(), "actions/discrete": action[0] + 1}
-    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[len(state.actor.layout.parts) :])}
-    metrics |= {"debug/reward_scale": reward_scale} if args.normalize_reward else {}
-    if "policy_loss" in seen:
-        pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
-        metrics |= {"losses/policy_loss": seen["policy_loss"], "charts/mean_value": (pi * q).sum(-1).mean()}
-        metrics |= {"debug/ent_bonus": alphas @ entropies, "debug/policy_ent_d": entropies[1], "debug/mean_q": q.mean()}
-        metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0))}
-        metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0))}
-        if args.autotune:
-            metrics["losses/alpha_loss"], metrics["losses/alpha_d_loss"] = seen["alpha_losses"]
-    return metrics
-
-
 @torch.inference_mode()
-def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None, epsilon: float = 0.0) -> np.ndarray:
     """For each observation, the row [*k, *u]: sampled, or without `rng` greedy."""
     log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
+    if rng and epsilon:  # two like choices can meet the entropy's target, and a third is then never tried
+        log_pi = np.where((rng.random((*log_pi.shape[:-1], 1)) < epsilon) & (log_pi > FORBIDDEN / 2), 0, log_pi)
     if rng:
         log_pi = log_pi + rng.gumbel(size=log_pi.shape)  # its argmax is then a sample of pi
         x = x + np.exp(log_std) * rng.normal(size=x.shape)
@@ -394,7 +371,7 @@ def train(args: Args) -> dict[str, Any]:
             if step <= args.learning_starts and not args.init_from:
                 actions = state.actor.layout.uniform(obs, rng)
             else:
-                actions = act(state.actor, obs, rng)
+                actions = act(state.actor, obs, rng, args.epsilon * (1 - step / args.total_timesteps))
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)

@@ -10,7 +10,6 @@ like, add --preset mujoco.
 """
 
 import math
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +29,7 @@ from utils.models import read_settings, restore_appendix, restore_model, to_byte
 from utils.normalize import Moments, init_moments, normalize, update_moments
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
+from utils.run.tags import RolloutCharts
 from utils.run_flags import settings_of
 from wrappers.brittle_star import make_star_or_other, units_of, with_body
 from wrappers.make import Episodes, Policy, unwrap_policy
@@ -342,7 +342,7 @@ def train(args: Args) -> dict[str, Any]:
         steps_done, state = run.restore(
             state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
         )
-        clock_step, clock_time = steps_done, time.monotonic()
+        charts = RolloutCharts(run, steps_done, finished)
         for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
             obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))
             actions = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
@@ -352,21 +352,13 @@ def train(args: Args) -> dict[str, Any]:
             row = obs, actions, steps.reward, steps.next_obs, steps.terminated, steps.truncated, discounted_return
             for field, values in zip(rollout, row, strict=True):
                 field[(step // args.num_envs - 1) % args.num_steps] = values
-            run.log_episodes(step, steps)
-            for index, info in steps.last_infos.items():
-                finished += 1, info["episode"]["r"], info["episode"]["l"]
-                discounted_return[index] = 0
+            discounted_return[steps.terminated | steps.truncated] = 0
+            charts.log_episodes(step, steps)
 
             if step % batch_size == 0:
                 learning_rate = args.learning_rate * (1 - args.anneal_lr * (step - batch_size) / last_step)
                 state, metrics = jax.block_until_ready(update(state, rollout, learning_rate, args))
-                metrics["charts/learning_rate"] = learning_rate
-                metrics["charts/SPS_update"] = (step - clock_step) / (time.monotonic() - clock_time)
-                if finished[0]:
-                    metrics["charts/avg_episodic_return"] = finished[1] / finished[0]
-                    metrics["charts/avg_episodic_length"] = finished[2] / finished[0]
-                run.log(step, metrics)
-                finished[:], clock_step, clock_time = 0, step, time.monotonic()
+                charts.log(step, metrics | {"charts/learning_rate": learning_rate})
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)

@@ -1,38 +1,67 @@
-"""Hybrid SAC's training steps per second on Goal and one core: plain, compiled, and any scripts that log charts/SPS."""
+"""Hybrid SAC on one core: the minutes until it scores in three quarters of Goal's episodes, or the cost of many parts.
 
-import time
-from collections.abc import Callable
+`race` takes the path of another version of the script, such as the first release's in tests/data/release-1.
+"""
+
 from functools import partial
 from pathlib import Path
+from statistics import median
 
+import gymnasium as gym
+import numpy as np
 import tyro
 
+from benchmarks.racing import kept, record
 from benchmarks.timing import ROOT, alternate, training_rate
-from wrappers.hybrid import hybrid_wrappers
-from wrappers.make import make_env
 
-WARM_UP, SETTLING = 500, 200
-
-
-def env_rate(steps: int = 3000) -> float:
-    env = make_env("Goal-v0", 0, wrap=hybrid_wrappers)
-    actions, start = [env.action_space.sample() for _ in range(steps)], time.perf_counter()
-    for action in actions:
-        if env.step(action)[2]:
-            env.reset()
-    return steps / (time.perf_counter() - start)
+SCRIPT = ROOT / "hybrid_sac_goal.py"
+QUICK = "--num-envs 16 --updates-per-step 0.125 --total-timesteps 80000"
+SHARE, EPISODES = 0.75, 1000
 
 
-def main(scripts: tuple[Path, ...] = (), steps: int = 2000, rounds: int = 3) -> None:
-    ours = [ROOT / "hybrid_sac_goal.py", "--no-cuda"]
-    commands = {"onefile-rl": ours, "with --compile": [*ours, "--compile"]}
-    commands |= {script.name: [script.absolute()] for script in scripts}
-    flags = ["--learning-starts", WARM_UP, "--total-timesteps", WARM_UP + SETTLING + steps]
-    contenders: dict[str, Callable[[], float]] = {
-        name: partial(training_rate, command + flags, 1, WARM_UP + SETTLING) for name, command in commands.items()
-    }
-    alternate(contenders | {"the env alone": env_rate}, rounds)
+class Parts(gym.Env):
+    """So many parts of five values, and two numbers. A step costs next to nothing."""
+
+    observation_space = gym.spaces.Box(-1, 1, (10,))
+
+    def __init__(self, parts: int) -> None:
+        self.action_space = gym.spaces.Tuple((gym.spaces.MultiDiscrete([5] * parts), gym.spaces.Box(-1, 1, (2,))))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 10), {}
+
+    def step(self, action: tuple) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.np_random.uniform(-1, 1, 10), float(action[0].mean()), False, False, {}
+
+
+gym.register("Parts-v0", Parts, max_episode_steps=100)
+
+
+def minutes_to_share(path: Path) -> float:
+    run = kept(path)
+    shares = np.convolve(np.array(run["returns"]) > 0, np.ones(EPISODES) / EPISODES, "valid")
+    return min(np.array(run["seconds"][EPISODES - 1 :])[shares >= SHARE], default=np.inf) / 60
+
+
+def race(other: Path, seeds: tuple[int, ...] = (21, 22, 23), flags: str = QUICK, out: Path = Path("runs/goal")) -> None:
+    """Curves are kept under --out, so the command can be started once for each core with `taskset -c N`."""
+    commands = {"ours": [SCRIPT, *flags.split()], "other": [other.absolute()]}
+    for seed in seeds:
+        for name, command in commands.items():
+            record(out / f"{name}{seed}.json", [*command, "--no-cuda", "--seed", seed, "--eval-episodes", EPISODES])
+    for name in commands:
+        minutes = [minutes_to_share(out / f"{name}{seed}.json") for seed in seeds]
+        each = ", ".join(f"{value:.1f}" for value in minutes)
+        print(f"{name}: {median(minutes):.1f} minutes ({each}) until {SHARE:.0%} of {EPISODES} training episodes score")
+
+
+def parts(rounds: int = 3) -> None:
+    """Steps per second with one discrete part, and with six."""
+    command = [SCRIPT, "--no-cuda", "--env-id", "benchmarks.sac_speed:Parts-v0", "--eval-episodes", 0]
+    command += ["--learning-starts", 200, "--total-timesteps", 2000, "--env-kwargs"]
+    alternate({f"{n} part(s)": partial(training_rate, [*command, f"parts={n}"], 1, 200) for n in (1, 6)}, rounds)
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    tyro.extras.subcommand_cli_from_dict({"race": race, "parts": parts}, description=__doc__)

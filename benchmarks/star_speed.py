@@ -33,16 +33,20 @@ def main(batches: tuple[int, ...] = (16,), threads: int = 2, seconds: float = 5,
     make = partial(gym.make_vec, "envs:BrittleStarDirected-v0")
     native = make(PPO_ENVS, backend="native", threads=threads)
     training = [ROOT / "ppo_brittle_star_jax.py", "--backend", "native", "--num-envs", PPO_ENVS, "--eval-episodes", 1]
+    training += ["--total-timesteps", 20_480]
     contenders: dict[str, Callable[[], float]] = {
         "bare physics": partial(stepping, native, native.physics.step, seconds),  # type: ignore[attr-defined]
         "native env": partial(stepping, native, native.step, seconds),
-        "PPO's loop": partial(training_rate, [*training, "--total-timesteps", 20_480], threads, after_step=2048),
+        "PPO's loop": partial(training_rate, training, threads, after_step=2048),
     }
+    contenders["with --controller arm"] = partial(training_rate, [*training, "--controller", "arm"], threads, 2048)
     for count in batches:
         mjx = make(count, backend="mjx")
         contenders[f"MJX, {count} envs"] = partial(stepping, mjx, mjx.step, seconds)
-    physics, env, loop, *mjx_rates = alternate(contenders, rounds).values()
-    print(f"the native env is {env / max(mjx_rates):.1f}x MJX; PPO's loop is {loop / physics:.0%} of bare physics")
+    physics, env, loop, arm_loop, *mjx_rates = alternate(contenders, rounds).values()
+    print(f"PPO's loop is {loop / physics:.0%} of bare physics, and {arm_loop / physics:.0%} with --controller arm")
+    if batches:
+        print(f"the native env is {env / max(mjx_rates):.1f}x MJX")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from benchmarks.timing import ROOT, alternate, training_rate
 
 SLOW = "--num-envs 8 --wrappers benchmarks.workers:Sleep --eval-episodes 0"
 TD3 = "td3_continuous_action_jax.py --env-id Pendulum-v1 --learning-starts 80"
-SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80"
+SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80 --updates-per-step 1 --no-multi-pass"
 COMMANDS = {
     "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
     "TD3": TD3,

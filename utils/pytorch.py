@@ -38,6 +38,14 @@ def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function) if enabled else function
 
 
+def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    """One step, with gradients for this optimiser's parameters alone."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+
+
 class Standardize(torch.nn.Module):
     """Standard scores by running moments, clipped to ±10, as `utils.normalize` gives them.
 
@@ -147,7 +155,7 @@ def read_model(path: str | Path) -> dict[str, Any]:
         model = None
     if isinstance(model, dict) and "pi_d.weight" in model:
         raise UserError(
-            f"{path} is a goal.pth of the original hybrid-sac script; it depends on that script's defects (tanh "
+            f"{path} is a goal.pth of Golakiya's hybrid-sac; it depends on that script's defects (tanh "
             "applied twice, parameters sent to the wrong action) and would score wrongly here, so train a new model"
         )
     if not (isinstance(model, dict) and model.keys() >= {"settings", "weights"}):

@@ -52,7 +52,8 @@ class FollowingCamera:
         middle, span = GRID * np.rint(here / GRID), GRID * GRID_LINES
         for offset in np.linspace(-span, span, 2 * GRID_LINES + 1):
             for along, across in (np.eye(2), np.eye(2)[::-1]):
-                draw(*(middle + offset * across + end * along for end in (-span, span)), 0.005, 0.001, LINE)
+                centre = middle + offset * across
+                draw(centre - span * along, centre + span * along, 0.005, 0.001, LINE)
         for start, end in pairwise(path[::-1][:: 1 + len(path) // TRAIL_PIECES]):
             draw(start, end, 0.015, 0.002, TRAIL)
         caption = f"Squares of {GRID} m"

@@ -169,6 +169,12 @@ def test_an_update_moves_the_targets_by_tau_and_each_temperature_towards_its_ent
     assert alpha_c > 0.5 and alpha_d < 2  # H_c is about -1.08, below its target, and H_d is 1.04, above
 
 
+def test_epsilon_mixes_in_uniform_choices_among_those_allowed():
+    actor, obs = constant_state(replace(ARGS, action_mask=True)).actor, np.tile(np.float32([0, 1, 0, 1]), (20_000, 1))
+    choices = sac.act(actor, obs, np.random.default_rng(0), epsilon=0.6)[:, 0].astype(int)
+    assert (np.bincount(choices) / 20_000).tolist() == pytest.approx([0.4 * 2 / 3 + 0.3, 0, 0.4 / 3 + 0.3], rel=0.03)
+
+
 def test_acting_samples_the_policy_and_squashes_once():
     actor, rng = constant_state().actor, np.random.default_rng(0)
     actor.heads.bias.data[3:6] = torch.tensor([3.0, 0, -3])
@@ -184,7 +190,7 @@ def test_flat_spaces_and_choices_without_parameters_train(space):
     assert results("run")["global_step"] == 300
 
 
-def test_the_original_flags_tags_and_goal_share(capsys):
+def test_golakiyas_flags_tags_and_goal_share(capsys):
     call(SAC, SHORT[SAC], "--gym-id Goal-v0 --prod-mode False --updates-per-step 1 --run-dir run")
     losses = "soft_q_value_1_loss soft_q_value_2_loss qf_loss policy_loss alpha alpha_d alpha_loss alpha_d_loss"
     expected = {f"losses/{name}" for name in losses.split()} | {f"actions_c/{i}" for i in range(4)}
@@ -203,7 +209,7 @@ def test_without_normalising_the_reward_scale_of_one_fiftieth_is_goals_alone():
         assert outcome(f"implied{scale}")[1:] == outcome(f"typed{scale}")[1:]  # the model files keep what was typed
 
 
-def test_the_originals_model_file_is_refused_with_the_reason():
+def test_golakiyas_model_file_is_refused_with_the_reason():
     layers = {"fc1": (256, 17), "mean": (4, 256), "logstd": (4, 256), "pi_d": (3, 256)}
     torch.save({f"{name}.weight": torch.zeros(shape) for name, shape in layers.items()}, "goal.pth")
     assert "defects" in refusal(SAC, "--evaluate goal.pth")

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from driving import AS_SHIPPED, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, run, words
+from driving import AS_SHIPPED, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, run, start, words
 from gymnasium.spaces import Box
 
 import ppo_brittle_star_jax as ppo
@@ -34,6 +35,21 @@ def test_the_flags_that_help_shows_are_the_preset(capsys):
     shown = capsys.readouterr().out.split("fast stands for:")[1].split("\n\n")[0]
     assert dataclasses.replace(parse(shown), preset="fast") == parse("--preset fast") == td3.Args(preset="fast")
     assert parse(shown) == td3.Args(**FAST) != td3.Args()
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_help_has_the_scripts_own_flags_first_and_the_runs_in_a_box_of_their_own(script, capsys):
+    with pytest.raises(SystemExit):
+        call(script, "--help")
+    own, of_run = capsys.readouterr().out.split("╭─ this script")[1].split("╭─ the run")
+    assert "│ --gamma" in own and "│ --resume" in of_run and "│ --resume" not in own
+
+
+@pytest.mark.slow
+def test_help_into_a_closed_pipe_is_silent():
+    process = start(TD3, "--help", stderr=subprocess.PIPE)
+    process.stdout.close()
+    assert process.stderr.read() == "" and process.wait() == 0
 
 
 @pytest.mark.parametrize("flags", ["--preset fast", "--preset=fast", "--exp-name fast"])
