@@ -120,33 +120,36 @@ def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) 
     return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x)
 
 
+def by_unit(obs: jax.Array, network: nn.Module, units: int) -> jax.Array:
+    """From (..., size) to (..., units, size / units). Once the network has weights, they say how many units it has."""
+    if network.has_variable("params", "Dense_0"):
+        units = obs.shape[-1] // len(network.get_variable("params", "Dense_0")["kernel"])
+    return obs.reshape(*obs.shape[:-1], units, obs.shape[-1] // units)
+
+
 class Actor(nn.Module):
     """A diagonal Gaussian: its mean, and a log standard deviation that is the same in every state.
 
-    `units` share the network. Each has an equal part of the observation, and moves an equal part of the action.
+    `units`, such as the star's sides or arms, share the network. Each has its part of the observation and the action.
     """
 
     action_size: int
     args: Args
-    units: int = 1
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, obs: jax.Array, units: int = 1) -> tuple[jax.Array, jax.Array]:
         log_std = self.param("log_std", nn.initializers.constant(math.log(self.args.initial_std)), self.action_size)
-        parts = obs.reshape(*obs.shape[:-1], self.units, -1)
-        means = mlp(parts, self.args.hidden_sizes, self.action_size // self.units, gain=0.01)
+        parts = by_unit(obs, self, units)
+        means = mlp(parts, self.args.hidden_sizes, self.action_size // parts.shape[-2], gain=0.01)
         return means.reshape(*obs.shape[:-1], self.action_size), log_std
 
 
 class Critic(nn.Module):
-    """The mean of the units' values."""
-
     args: Args
-    units: int = 1
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> jax.Array:
-        return mlp(obs.reshape(*obs.shape[:-1], self.units, -1), self.args.hidden_sizes, 1, gain=1.0).mean((-2, -1))
+    def __call__(self, obs: jax.Array, units: int = 1) -> jax.Array:
+        return mlp(by_unit(obs, self, units), self.args.hidden_sizes, 1, gain=1.0).mean((-2, -1))
 
 
 Params = Any  # a tree of arrays
@@ -192,7 +195,7 @@ def optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
 def init_state(args: Args, env: Any) -> State:
     key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
     obs, units = jnp.zeros(env.current_obs.shape[-1]), units_of(env)
-    actor, critic = Actor(env.action_size, args, units).init(actor_key, obs), Critic(args, units).init(critic_key, obs)
+    actor, critic = Actor(env.action_size, args).init(actor_key, obs, units), Critic(args).init(critic_key, obs, units)
     return State(
         actor=actor,
         critic=critic,
@@ -203,16 +206,12 @@ def init_state(args: Args, env: Any) -> State:
     )
 
 
-def units_in(network: Params, obs: jax.Array) -> int:
-    return obs.shape[-1] // len(network["params"]["Dense_0"]["kernel"])
-
-
 def gaussian(actor: Params, obs: jax.Array, args: Args) -> tuple[jax.Array, jax.Array]:
-    return Actor(actor["params"]["log_std"].size, args, units_in(actor, obs)).apply(actor, obs)  # type: ignore[return-value]
+    return Actor(actor["params"]["log_std"].size, args).apply(actor, obs)  # type: ignore[return-value]
 
 
 def state_value(critic: Params, obs: jax.Array, args: Args) -> Any:
-    return Critic(args, units_in(critic, obs)).apply(critic, obs)
+    return Critic(args).apply(critic, obs)
 
 
 def log_prob(mean: jax.Array, log_std: jax.Array, action: jax.Array) -> jax.Array:

@@ -35,9 +35,9 @@ def normalize(moments: Moments | None, values: ArrayLike) -> jax.Array:
     """Standard scores, clipped to ±10. Without moments, the values themselves. A row's parts may share moments."""
     if moments is None:
         return jnp.asarray(values)
-    if moments.mean.ndim == 1 and jnp.shape(values)[-1:] > moments.mean.shape:
-        parts = jnp.reshape(values, (*jnp.shape(values)[:-1], -1, moments.mean.size))
-        return normalize(moments, parts).reshape(jnp.shape(values))
+    if moments.mean.ndim == 1 and np.shape(values)[-1:] > moments.mean.shape:
+        parts = jnp.reshape(values, (*np.shape(values)[:-1], -1, moments.mean.size))
+        return normalize(moments, parts).reshape(np.shape(values))
     # The floor scales with the value, so it hides a constant's rounding noise in any unit.
     spread = jnp.sqrt(moments.variance) + 1e-6 * jnp.abs(moments.mean) + 1e-12
     return jnp.clip((values - moments.mean) / spread, -10, 10)

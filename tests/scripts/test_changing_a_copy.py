@@ -13,7 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from driving import DRIFT, ROOT, SHORT, TD3, call, edited_copy, imported, outcome, refusal, results, run, scalars, start
+from driving import (
+    DRIFT,
+    PPO,
+    ROOT,
+    SHORT,
+    TD3,
+    call,
+    edited_copy,
+    imported,
+    outcome,
+    refusal,
+    results,
+    run,
+    scalars,
+    start,
+)
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
@@ -210,4 +225,4 @@ def test_the_scripts_share_their_run_flags_and_their_order():
             r"^    (\w+): ", text[text.index("    seed: ") : text.index("def build_env")], re.M
         )
     for flags in run_flags.values():
-        assert flags == [name for name in run_flags[TD3] if name in flags]
+        assert flags == [name for name in run_flags[PPO] if name in flags]
