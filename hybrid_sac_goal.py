@@ -73,7 +73,7 @@ class Args:
     reward_scale: Positive | None = None  # factor on the critics' rewards; it overrules the next flag
     normalize_reward: bool = keyword(
         True, formerly=False
-    )  # divide rewards by the best so far, or half their usual size
+    )  # divide rewards by a running measure of their size
     normalize_obs: bool = keyword(False, formerly=False)  # standardise observations by their running mean and variance
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
     target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
@@ -89,7 +89,6 @@ class Args:
     ent_d: Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
     multi_pass: bool = keyword(True, formerly=False)  # a choice's value sees only that choice's own parameters
     equal_weights: bool = keyword(True, formerly=False)  # a choice's own parameters learn however unlikely it is
-    epsilon: Fraction = keyword(0.3, formerly=0.0)  # share of steps whose choices are uniform; it falls to 0
     critic_norm: bool = keyword(True, formerly=False)  # layer normalisation after the critics' first product
     hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
     log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
@@ -310,11 +309,9 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
 
 
 @torch.inference_mode()
-def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None, epsilon: float = 0.0) -> np.ndarray:
+def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
     """For each observation, the row [*k, *u]: sampled, or without `rng` greedy."""
     log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
-    if rng and epsilon:  # two like choices can meet the entropy's target, and a third is then never tried
-        log_pi = np.where((rng.random((*log_pi.shape[:-1], 1)) < epsilon) & (log_pi > FORBIDDEN / 2), 0, log_pi)
     if rng:
         log_pi = log_pi + rng.gumbel(size=log_pi.shape)  # its argmax is then a sample of pi
         x = x + np.exp(log_std) * rng.normal(size=x.shape)
@@ -333,9 +330,10 @@ def greedy_rows(actor: Actor, obs: Tensor) -> Tensor:
 
 
 def scale_of_rewards(state: State, args: Args) -> float:
-    """The unit is the best reward so far, so that large penalties do not drown the differences among good actions."""
-    if rewards := state.critics.rewards:
-        return args.reward_scale or 1 / (max(rewards.highest[0], rewards.root_mean_square() / 2) or 1)
+    """The unit is the best reward, so that large penalties do not drown it. Until there is a gain, it is the worst."""
+    if seen := state.critics.rewards:
+        unit = max(seen.highest[0], seen.root_mean_square() / 2) if seen.highest[0] > 0 else -seen.lowest[0]
+        return args.reward_scale or 1 / (unit or 1)
     return args.reward_scale or (1 / 50 if is_goal(args.env_id) else 1.0)
 
 
@@ -371,7 +369,7 @@ def train(args: Args) -> dict[str, Any]:
             if step <= args.learning_starts and not args.init_from:
                 actions = state.actor.layout.uniform(obs, rng)
             else:
-                actions = act(state.actor, obs, rng, args.epsilon * (1 - step / args.total_timesteps))
+                actions = act(state.actor, obs, rng)
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)

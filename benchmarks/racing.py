@@ -25,10 +25,11 @@ FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast", "--num-envs",
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
 SEEDS = (31, 32, 33, 34, 35)  # not used in tuning
 EPISODES = 50
+POLLS_PER_LOOK = 40  # reading a log takes far longer than reading the clock
 
 
-def record(path: Path, command: Sequence[object]) -> None:
-    """Train, and keep the curve. Skips a run that is kept, or under way elsewhere."""
+def record(path: Path, command: Sequence[object], tag: str = "charts/episodic_return", enough: float = np.inf) -> None:
+    """Train, to the end or until `tag` is `enough`, and keep its curve. Skips a run that is kept, or under way."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False), TemporaryDirectory() as scratch:
         if path.exists():
@@ -37,18 +38,21 @@ def record(path: Path, command: Sequence[object]) -> None:
         with log.open("w") as output:
             process = start_script(command, ROOT, usable_cores()[:1], cwd=scratch, stdout=output, stderr=output)
         try:
-            usage = psutil.Process(process.pid)
-            while process.poll() is None:
+            usage, has_enough = psutil.Process(process.pid), False
+            while process.poll() is None and not has_enough:
                 clock.append(time.time())
                 cpu.append(sum(usage.cpu_times()[:2]))
                 memory = max(memory, usage.memory_info().rss)
                 time.sleep(0.5)
+                if enough < np.inf and len(clock) % POLLS_PER_LOOK == 0:
+                    logs = Path(scratch).glob("runs/*/events.*")
+                    has_enough = any((read_curve(log.parent, tag).values >= enough).any() for log in logs)
         finally:
             process.kill()
-        if process.wait():
+        if process.wait() and not has_enough:
             raise SystemExit(f"error: the run failed; see {log}")
         (run_dir,) = Path(scratch, "runs").iterdir()
-        steps, returns, times = read_curve(run_dir, "charts/episodic_return")
+        steps, returns, times = read_curve(run_dir, tag)
         curve = {"steps": steps.tolist(), "returns": returns.tolist(), "seconds": np.interp(times, clock, cpu).tolist()}
         greedy = (folder.read_json(run_dir / folder.RESULTS) or {}).get("mean_return")
         folder.write_json(path, curve | {"all_seconds": cpu[-1], "memory": memory, "greedy": greedy})

@@ -4,6 +4,7 @@
 """
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -11,12 +12,12 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from benchmarks.racing import kept, record
+from benchmarks.racing import minutes_to, read, record
 from benchmarks.timing import ROOT, alternate, training_rate
 
 SCRIPT = ROOT / "hybrid_sac_goal.py"
-QUICK = "--num-envs 16 --updates-per-step 0.125 --total-timesteps 80000"
-SHARE, EPISODES = 0.75, 1000
+QUICK = "--num-envs 16 --no-critic-norm --alpha 0.05 --alpha-lr 1e-3 --total-timesteps 80000"
+SHARE, JUDGED = 0.75, "--no-cuda --eval-frequency 4000 --eval-episodes 300"
 
 
 class Parts(gym.Env):
@@ -38,22 +39,17 @@ class Parts(gym.Env):
 gym.register("Parts-v0", Parts, max_episode_steps=100)
 
 
-def minutes_to_share(path: Path) -> float:
-    run = kept(path)
-    shares = np.convolve(np.array(run["returns"]) > 0, np.ones(EPISODES) / EPISODES, "valid")
-    return min(np.array(run["seconds"][EPISODES - 1 :])[shares >= SHARE], default=np.inf) / 60
-
-
 def race(other: Path, seeds: tuple[int, ...] = (21, 22, 23), flags: str = QUICK, out: Path = Path("runs/goal")) -> None:
     """Curves are kept under --out, so the command can be started once for each core with `taskset -c N`."""
     commands = {"ours": [SCRIPT, *flags.split()], "other": [other.absolute()]}
-    for seed in seeds:
-        for name, command in commands.items():
-            record(out / f"{name}{seed}.json", [*command, "--no-cuda", "--seed", seed, "--eval-episodes", EPISODES])
+    for seed, (name, command) in product(seeds, commands.items()):
+        record(out / f"{name}{seed}.json", [*command, *JUDGED.split(), "--seed", seed], "eval/p_goal", enough=SHARE)
     for name in commands:
-        minutes = [minutes_to_share(out / f"{name}{seed}.json") for seed in seeds]
+        curves = [read(out / f"{name}{seed}.json", episodes=1) for seed in seeds]
+        minutes = [minutes_to(curve, SHARE) for curve in curves]
         each = ", ".join(f"{value:.1f}" for value in minutes)
-        print(f"{name}: {median(minutes):.1f} minutes ({each}) until {SHARE:.0%} of {EPISODES} training episodes score")
+        best = ", ".join(f"{curve.values.max():.2f}" for curve in curves)
+        print(f"{name}: {median(minutes):.1f} minutes ({each}) until P(goal) is {SHARE}; its highest was {best}")
 
 
 def parts(rounds: int = 3) -> None:

@@ -55,13 +55,14 @@ class Standardize(torch.nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.samples, self.mean, self.variance = 0.0, np.zeros(size), np.ones(size)
-        self.highest = np.full(size, -np.inf)
+        self.lowest, self.highest = np.full(size, np.inf), np.full(size, -np.inf)
 
     def take_in(self, batch: np.ndarray) -> None:
         values = batch.reshape(-1, self.mean.size).astype(np.float64)
         self.samples += len(values)
         share, shift = len(values) / self.samples, values.sum(0) / len(values) - self.mean
-        self.mean, self.highest = self.mean + share * shift, np.maximum(self.highest, values.max(0))
+        self.lowest, self.highest = np.minimum(self.lowest, values.min(0)), np.maximum(self.highest, values.max(0))
+        self.mean = self.mean + share * shift
         spread = np.square(values - self.mean).sum(0) / self.samples
         self.variance = (1 - share) * (self.variance + (share * shift) ** 2) + spread
 
@@ -73,11 +74,11 @@ class Standardize(torch.nn.Module):
         return ((values - values.new_tensor(self.mean)) / values.new_tensor(spread)).clamp(-10, 10)
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([[self.samples], self.mean, self.variance, self.highest]))
+        return torch.from_numpy(np.concatenate([[self.samples], self.mean, self.variance, self.lowest, self.highest]))
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         self.samples = state[0].item()
-        self.mean, self.variance, self.highest = state[1:].cpu().numpy().reshape(3, -1)
+        self.mean, self.variance, self.lowest, self.highest = state[1:].cpu().numpy().reshape(4, -1)
 
 
 class TorchGenerators:

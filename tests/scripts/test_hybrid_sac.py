@@ -169,10 +169,12 @@ def test_an_update_moves_the_targets_by_tau_and_each_temperature_towards_its_ent
     assert alpha_c > 0.5 and alpha_d < 2  # H_c is about -1.08, below its target, and H_d is 1.04, above
 
 
-def test_epsilon_mixes_in_uniform_choices_among_those_allowed():
-    actor, obs = constant_state(replace(ARGS, action_mask=True)).actor, np.tile(np.float32([0, 1, 0, 1]), (20_000, 1))
-    choices = sac.act(actor, obs, np.random.default_rng(0), epsilon=0.6)[:, 0].astype(int)
-    assert (np.bincount(choices) / 20_000).tolist() == pytest.approx([0.4 * 2 / 3 + 0.3, 0, 0.4 / 3 + 0.3], rel=0.03)
+@pytest.mark.parametrize(("rewards", "unit"), [([0, 0], 1), ([-3, -30], 30), ([-30, 50], 50), ([-7, 1], 2.5)])
+def test_the_rewards_unit(rewards, unit):
+    state = constant_state()
+    state.critics.rewards.take_in(np.array(rewards))
+    assert sac.scale_of_rewards(state, ARGS) == pytest.approx(1 / unit)
+    assert sac.scale_of_rewards(state, replace(ARGS, reward_scale=3)) == 3
 
 
 def test_acting_samples_the_policy_and_squashes_once():

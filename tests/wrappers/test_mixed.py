@@ -114,7 +114,7 @@ def test_each_form_trains_and_a_loaded_policy_gives_it(form, capsys):
 def test_a_masked_choice_is_never_sent_and_the_run_resumes_exactly(place):
     flags = (
         *MIXED,
-        f"mask_in={place} steps=3 --normalize-obs --num-envs 2 --no-anneal-lr --epsilon 0 --eval-episodes 30",
+        f"mask_in={place} steps=3 --normalize-obs --num-envs 2 --no-anneal-lr --eval-episodes 30",
     )
     call(SAC, *flags, "--run-dir run")
     call(SAC, *flags, "--run-dir broken --total-timesteps 202")
