@@ -16,7 +16,7 @@ from benchmarks.racing import minutes_to, read, record
 from benchmarks.timing import ROOT, alternate, training_rate
 
 SCRIPT = ROOT / "hybrid_sac_goal.py"
-QUICK = "--num-envs 16 --no-critic-norm --alpha 0.05 --alpha-lr 1e-3 --total-timesteps 80000"
+QUICK = "--num-envs 16 --total-timesteps 80000"
 SHARE, JUDGED = 0.75, "--no-cuda --eval-frequency 4000 --eval-episodes 300"
 
 
@@ -39,7 +39,7 @@ class Parts(gym.Env):
 gym.register("Parts-v0", Parts, max_episode_steps=100)
 
 
-def race(other: Path, seeds: tuple[int, ...] = (21, 22, 23), flags: str = QUICK, out: Path = Path("runs/goal")) -> None:
+def race(other: Path, seeds: tuple[int, ...] = (31, 32, 33), flags: str = QUICK, out: Path = Path("runs/goal")) -> None:
     """Curves are kept under --out, so the command can be started once for each core with `taskset -c N`."""
     commands = {"ours": [SCRIPT, *flags.split()], "other": [other.absolute()]}
     for seed, (name, command) in product(seeds, commands.items()):
