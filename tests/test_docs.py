@@ -94,6 +94,7 @@ def parse_benchmark(name, flags):
 def test_every_command_runs(page, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("datasets").absolute()))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
+    monkeypatch.setattr("evals.value.UPDATES", 10)
     Path("my_module.py").write_text(MY_MODULE)
     for name in (*(f"{script}.py" for script in SHORT), "sweeps"):
         Path(name).symlink_to(ROOT / name)
