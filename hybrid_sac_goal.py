@@ -71,9 +71,7 @@ class Args:
     updates_per_step: Positive = keyword(0.25, formerly=1.0)  # critic steps per env step; may be below 1
     gamma: Fraction = 0.95  # discount per step
     reward_scale: Positive | None = None  # factor on the critics' rewards; it overrules the next flag
-    normalize_reward: bool = keyword(
-        True, formerly=False
-    )  # divide rewards by a running measure of their size
+    normalize_reward: bool = keyword(True, formerly=False)  # divide rewards by a running measure of their size
     normalize_obs: bool = keyword(False, formerly=False)  # standardise observations by their running mean and variance
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
     target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics

@@ -65,9 +65,9 @@ class Args:
     total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
     num_envs: PositiveInt = 16  # envs that step side by side
     workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
-    num_steps: PositiveInt = 64  # steps of each env in one rollout
+    num_steps: PositiveInt = 32  # steps of each env in one rollout
     update_epochs: PositiveInt = 5  # passes over each rollout
-    num_minibatches: PositiveInt = 8  # gradient steps per pass
+    num_minibatches: PositiveInt = 4  # gradient steps per pass
     learning_rate: Positive = 1e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     max_grad_norm: Positive = 0.5  # limit on the gradient's length

@@ -24,6 +24,7 @@ RUNS = [pytest.param(name, marks=[needs_star] * (name == PPO)) for name in RETUR
 # The defaults that have been retuned since, each with its released value.
 RETUNED = {SAC: {"total_timesteps": 80_000, "policy_lr": 3e-4, "q_lr": 1e-3, "alpha_lr": 1e-4, "alpha": 0.2}}
 RETUNED[SAC] |= {"ent_c": -3.0, "ent_d": 0.2}
+RETUNED[PPO] = {"num_steps": 64, "num_minibatches": 8}
 
 
 @cache
