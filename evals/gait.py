@@ -41,7 +41,8 @@ def columns_of(star: BrittleStarEnv) -> dict[str, np.ndarray]:
     return columns
 
 
-def draw(episode: dict[str, np.ndarray], reach: float = 0.4) -> bytes:
+def draw(episode: dict[str, np.ndarray], kind: str, reach: float = 0.4) -> bytes:
+    """`kind` is that of the episode's damage, if it has any."""
     from matplotlib.figure import Figure
 
     def summed(arm: int, ending: str) -> Any:
@@ -55,8 +56,11 @@ def draw(episode: dict[str, np.ndarray], reach: float = 0.4) -> bytes:
     )
     time, x, y, hurt = (episode[name] for name in ("time", "disk_x", "disk_y", "damaged_arm"))
     present = [arm for arm in range(ARMS) if f"arm{arm}_segment0_contact" in episode]
+    struck = time[np.argmax(hurt >= 0)]
+    for arm in set(range(ARMS)) - set(present):
+        axes["ground"].text(time[-1] / 2, arm, "missing", color="grey", ha="center", va="center")
     for arm in present:
-        name = f"arm {arm}" + f", damaged at {time[np.argmax(hurt == arm)]:g} s" * bool(hurt[-1] == arm)
+        name = f"arm {arm}" + f", {kind} from {struck:g} s" * bool(hurt[-1] == arm)
         touching = [(start - SECONDS_PER_STEP, SECONDS_PER_STEP) for start in time[summed(arm, "contact") > 0]]
         axes["ground"].broken_barh(touching, (arm - 0.4, 0.8), color=COLOURS[arm], linewidth=0)
         for plane in PLANES:
@@ -80,6 +84,8 @@ def draw(episode: dict[str, np.ndarray], reach: float = 0.4) -> bytes:
     axes["out_of_plane"].set(title="Vertical bend", xlabel="Seconds", ylabel="Degrees")
     for name in ("ground", *PLANES):
         axes[name].set_xlim(0, time[-1])
+        if struck:
+            axes[name].axvline(struck, color="black", linestyle=":", linewidth=1)
     figure.legend(*axes["in_plane"].get_legend_handles_labels(), loc="outside upper center", ncols=ARMS, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
@@ -103,6 +109,8 @@ class Gait:
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def keep_episode(self) -> None:
+        if not self.episodes:
+            self.first_damage = (self.star.batch.wound(0) or ("",))[0]
         number = np.full(len(self.star.history), len(self.episodes))
         self.episodes.append({"episode": number} | columns_of(self.star))
 
@@ -110,5 +118,5 @@ class Gait:
         rows = np.vstack([np.column_stack(list(episode.values())) for episode in self.episodes])
         with folder.replacing(self.path) as file:
             np.savetxt(file, rows, "%.7g", ",", header=",".join(self.episodes[0]), comments="")
-        folder.write_bytes(self.path.with_suffix(".png"), draw(self.episodes[0]))
+        folder.write_bytes(self.path.with_suffix(".png"), draw(self.episodes[0], self.first_damage))
         print(f"gait: {self.path}, and its first episode in {self.path.with_suffix('.png')}")

@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from tqdm import tqdm
 
 from utils.errors import UserError
 from utils.run.console import Unbreakable
@@ -52,6 +53,7 @@ class Share(gym.Env):
         for name in (name for name in NAMES if hasattr(signal, name)):
             signal.signal(getattr(signal, name), lambda *_: None)
         sys.stdout, sys.stderr = Unbreakable(sys.stdout), Unbreakable(sys.stderr)
+        tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a worker's exit would leak
         threading.Thread(target=_die_with_parent, daemon=True).start()
         self.envs = self.build()
 

@@ -104,6 +104,7 @@ def check(script: Path, seed: int = 1, steps: int = 0, timeout: int = 600, furth
     wanted = SHORT_AND_PLAIN | (ON_POLICY if on_policy else {})
     wanted |= {"--seed": seed, "--total-timesteps": steps or (12_800 if on_policy else 1800)}
     flags = [word for name, value in wanted.items() if name in known for word in (name, value) if word is not None]
+    print("with the flags", *flags, *further, flush=True)
     with ThreadPoolExecutor(len(usable_cores())) as pool:
         seen = pool.map(lambda probe: trainer.observe(probe, [*flags, *further]), PROBES)
         rows = diagnose(dict(zip(PROBES, seen, strict=True)), has_warm_up="--learning-starts" in known)
@@ -122,7 +123,7 @@ def main() -> None:
     split = argv.index("--") if "--" in argv else len(argv)
     try:
         options = parser.parse_args(argv[:split])
-        print(f"training {options.script} on {len(PROBES)} probes, with gamma = {GAMMA}", flush=True)
+        print(f"training {options.script} on {len(PROBES)} probes", flush=True)
         rows = check(**vars(options), further=tuple(argv[split + 1 :]))
     except UserError as error:
         print(f"error: {one_line(error)}", file=sys.stderr)

@@ -42,6 +42,7 @@ def likely_fault(seen: np.ndarray) -> str:
     """Each fault has its own fixed point on the four value probes. The nearest is the likely one."""
     g, endless = GAMMA, 1 / (1 - GAMMA)
     apparent = min(1 - 1 / max(seen[1], 1.2), 0.999)
+    or_bonus = ", or an entropy or reward bonus is on: switch it off after --" * bool(apparent > g)
     faults: dict[str, Any] = {
         "the reward has the wrong sign": -true_values(g),
         "a time limit is treated as terminal; only `terminated` should stop the bootstrap": [1, 1, g / 2, 0],
@@ -55,7 +56,7 @@ def likely_fault(seen: np.ndarray) -> str:
             0,
             0,
         ],
-        f"the discount acts as about {apparent:.2f}, not as --gamma {g}": true_values(apparent),
+        f"the discount acts as about {apparent:.2f}, not as --gamma {g}{or_bonus}": true_values(apparent),
     }
     if abs(seen[0] - 1) > VALUE_PROBES["Terminal"][1]:
         faults[f"rewards are scaled by about {seen[0]:.2g}"] = seen[0] * true_values(g)

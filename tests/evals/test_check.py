@@ -22,7 +22,7 @@ def rl_check(script, *flags):
 def test_the_sound_script_passes():
     code, output = rl_check(ROOT / f"{TD3}.py", *SMALL)
     assert (code, output.count(" pass\n")) == (0, 7), output
-    assert not Path("runs").exists()
+    assert not Path("runs").exists() and "--gamma 0.8" in output
 
 
 @pytest.mark.slow
@@ -53,6 +53,11 @@ def test_every_bug_of_the_benchmark_can_still_be_planted():
 )
 def test_the_likely_fault(seen, said):
     assert said in likely_fault(np.array(seen))
+
+
+def test_only_values_that_are_too_high_may_come_from_a_bonus():
+    assert "entropy" in likely_fault(np.array([1, 5.46, 0.45, 0.45]))
+    assert "entropy" not in likely_fault(np.array([1, 3.3, 0.35, 0.35]))
 
 
 def test_a_probe_that_does_not_apply_is_never_passed():

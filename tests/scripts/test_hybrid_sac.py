@@ -137,6 +137,12 @@ def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
     assert results("run")["mean_return"] > 0.9 * unit
 
 
+@pytest.mark.slow
+def test_default_flags_find_the_choice_that_pays_only_with_the_right_parameters():
+    call(SAC, "--env-id ProbeChoice-v0 --total-timesteps 8000 --run-dir run")
+    assert results("run")["mean_return"] > 0.95  # the other choices pay at most 0.6
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_entropy_routes_each_slice_and_matches_pytorchs_distributions(seed):
     state = sac.init_state(ARGS, sac.build_env(ARGS))

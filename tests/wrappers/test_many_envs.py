@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from driving import DRIFT, TD3, call, outcome, results, saved_step, scalars, start, wait_until
+from driving import DRIFT, TD3, call, outcome, results, run, saved_step, scalars, start, wait_until
 from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
@@ -55,6 +55,13 @@ def test_the_envs_leave_the_scripts_own_global_draws_alone():
     envs = make_envs(td3.Args("user_envs:Drift-v0", ("randomness=global",), num_envs=3), td3.build_env)
     drawn = [(np.random.randn(), envs.step(np.zeros((3, 1))), envs.state_dict())[0] for _ in range(4)]
     assert drawn == np.random.RandomState(1).randn(4).tolist()
+
+
+@pytest.mark.slow
+def test_a_resume_with_workers_names_its_module_once_and_leaks_nothing():
+    call(TD3, *MANY, "--total-timesteps 12 --run-dir run")
+    output = run(TD3, "--resume --run-dir run --total-timesteps 24 --workers 2", cold=True)
+    assert output.count("importing user_envs") == 1 and "leaked" not in output, output
 
 
 def in_workers(*flags):

@@ -135,7 +135,7 @@ def cut(log: Log) -> tuple[np.ndarray, np.ndarray]:
         usual = np.median(steps[follows], overwrite_input=True)
         gaps = follows & (steps > LONGEST_STEP * usual)
         follows &= ~gaps
-        print(f"a step takes {usual:g} (seconds, if the times are dates); cuts at a gap in time: {gaps.sum():,}")
+        print(f"a step takes {usual:g} (seconds, or a numeric time's own unit); cuts at a gap in time: {gaps.sum():,}")
     seen = np.isfinite(log.obs).all(1)
     whole = seen & np.isfinite(log.action).all(1) & np.isfinite(log.reward)
     whole &= True if log.terminal is None else np.isfinite(log.terminal)

@@ -72,15 +72,17 @@ def warn_of_differences(path: str | Path, settings: dict[str, Any], args: Any, t
 def vet_modules(path: str | Path, saved: dict[str, Any], args: Any, typed: Collection[str]) -> None:
     """Apply the rule for other people's files to each module that `args` has from the files at `path`."""
     flags, source = run_flags(args), folder.folder_of(path)
-    if "env_id" in saved and "env_id" not in typed and (module := flags.env_id.rpartition(":")[0]):
+    module = flags.env_id.rpartition(":")[0] if "env_id" in saved and "env_id" not in typed else ""
+    if module:
         vet_import(module, source, shlex.join(["--env-id", flags.env_id]))
     if "wrappers" in saved and "wrappers" not in typed:
-        vet_wrappers(flags.wrappers, source)
+        vet_wrappers(flags.wrappers, source, vetted=module)
 
 
-def vet_wrappers(specs: Collection[str], source: Path) -> None:
+def vet_wrappers(specs: Collection[str], source: Path, vetted: str = "") -> None:
     for module in dict.fromkeys(filter(None, (spec.partition("(")[0].rpartition(":")[0].strip() for spec in specs))):
-        vet_import(module, source, shlex.join(["--wrappers", *specs]))
+        if module != vetted:
+            vet_import(module, source, shlex.join(["--wrappers", *specs]))
 
 
 def check_same_run(args: Any, config: dict[str, Any]) -> None:
