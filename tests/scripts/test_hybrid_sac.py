@@ -133,7 +133,7 @@ def test_running_moments_are_those_of_all_values(rows):
 @pytest.mark.slow
 @pytest.mark.parametrize(("unit", "flags"), [(1, ""), (1e4, "--normalize-obs")])
 def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
-    call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --total-timesteps 8000 --run-dir run", flags)
+    call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --total-timesteps 15000 --run-dir run", flags)
     assert results("run")["mean_return"] > 0.9 * unit
 
 

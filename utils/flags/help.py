@@ -28,7 +28,7 @@ def show_help(args_type: Any, argv: Sequence[str], aliases: Mapping[str, str]) -
     docstring = (sys.modules[args_type.__module__].__doc__ or "").strip()
     description = "\n\n".join([docstring, *(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)])
 
-    shown = io.TextIOWrapper(io.BytesIO(), sys.stdout.encoding)  # tyro draws what the encoding allows
+    shown = io.TextIOWrapper(io.BytesIO(), sys.stdout.encoding.lower())  # tyro draws boxes only for "utf-8"
     with redirect_stdout(shown), suppress(SystemExit):
         tyro.cli(args_type, args=["--help"], default=args_type(**chosen), description=description)
     shown.seek(0)
