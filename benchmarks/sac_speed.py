@@ -36,12 +36,12 @@ class Parts(gym.Env):
         return self.np_random.uniform(-1, 1, 10), float(action[0].mean()), False, False, {}
 
 
-gym.register("Parts-v0", Parts, max_episode_steps=100)
+gym.register("Parts-v0", "benchmarks.sac_speed:Parts", max_episode_steps=100)
 
 
 def race(other: Path, seeds: tuple[int, ...] = (31, 32, 33), flags: str = QUICK, out: Path = Path("runs/goal")) -> None:
     """Curves are kept under --out, so the command can be started once for each core with `taskset -c N`."""
-    commands = {"ours": [SCRIPT, *flags.split()], "other": [other.absolute()]}
+    commands: dict[str, list[object]] = {"ours": [SCRIPT, *flags.split()], "other": [other.absolute()]}
     for seed, (name, command) in product(seeds, commands.items()):
         record(out / f"{name}{seed}.json", [*command, *JUDGED.split(), "--seed", seed], "eval/p_goal", enough=SHARE)
     for name in commands:
