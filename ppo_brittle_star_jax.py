@@ -115,9 +115,10 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
 
 
 def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) -> jax.Array:
+    rows, x = x.shape[:-1], x.reshape(-1, x.shape[-1])  # XLA is faster on plain matrices
     for size in hidden_sizes:
         x = nn.tanh(nn.Dense(size, kernel_init=nn.initializers.orthogonal(math.sqrt(2)))(x))
-    return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x)
+    return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain))(x).reshape(*rows, outputs)
 
 
 def by_unit(obs: jax.Array, network: nn.Module, units: int) -> jax.Array:
@@ -313,6 +314,7 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
     batch_size = args.num_envs * args.num_steps
     one_rollout = f"one rollout (--num-envs times --num-steps, {batch_size})"
     if args.total_timesteps < batch_size:

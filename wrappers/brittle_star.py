@@ -53,6 +53,11 @@ class OwnView:
         self.symmetric = len(set(policy_arms)) == 1
         self.has_segment = np.concatenate([np.arange(n) < kept for n, kept in zip(policy_arms, self.arms, strict=True)])
         self.has_joint = self.has_segment.repeat(2)
+        # For each leading arm: the columns of `observe`'s limbs, where -1 is a zero, and those of the actions.
+        sensed = np.concatenate([self.has_joint, self.has_joint, self.has_segment])
+        limbs = np.split(np.where(sensed, sensed.cumsum() - 1, -1), [self.has_joint.size, 2 * self.has_joint.size])
+        self.limb_order = np.hstack([from_each_arm(columns) for columns in limbs])
+        self.joint_order = from_each_arm(np.arange(self.has_joint.size))[-np.arange(ARMS)][:, self.has_joint]
         self.arm_of_base = np.flatnonzero(self.arms)
         self.bases = (np.cumsum(self.arms) - self.arms)[self.arm_of_base]  # each arm's first segment
         directions = ARM_DIRECTIONS[self.arm_of_base]
@@ -74,23 +79,22 @@ class OwnView:
             heading = planar(position) * to_body + 0.1
         else:  # down the slope of the light, as the disk and the arms' bases sense it
             heading = (goal[:, -1:] - goal[:, self.bases]) @ self.slope_from_bases
-        lead = np.rint(np.angle(heading) * ARMS / (2 * np.pi)).astype(int) % ARMS * self.symmetric
+        bearing = np.angle(heading)
+        lead = np.rint(bearing * ARMS / (2 * np.pi)).astype(int) % ARMS * self.symmetric
 
         up = -np.sin(pitch) + 1j * np.sin(roll) * np.cos(pitch)
-        vectors = np.column_stack(
-            [np.exp(1j * np.angle(heading)), up, planar(velocity) * to_body, planar(spin) * to_body]
-        )
+        vectors = np.array([np.exp(1j * bearing), up, planar(velocity) * to_body, planar(spin) * to_body]).T
         vectors /= ARM_DIRECTIONS[lead, None]
-        limbs = padded(angles, self.has_joint), padded(speeds, self.has_joint), padded(np.tanh(touch), self.has_segment)
+        limbs = np.concatenate([angles, speeds, np.tanh(touch), np.zeros((len(obs), 1))], axis=1)
         distance = goal[:, 2:] if self.task == "directed" else goal[:, :0]
-        disk = [vectors.real, vectors.imag, position[:, 2], velocity[:, 2], spin[:, 2], np.minimum(distance, 1)]
-        features = np.column_stack([*(renumber(values, lead) for values in limbs), *disk])
+        disk = [vectors.real, vectors.imag, position[:, 2:], velocity[:, 2:], spin[:, 2:], np.minimum(distance, 1)]
+        features = np.concatenate([picked(limbs, self.limb_order[lead]), *disk], axis=1)
         return (features @ self.units.senses if self.units else features).astype(np.float32), lead
 
     def command(self, actions: np.ndarray, lead: np.ndarray) -> np.ndarray:
         """From actions in [-1, 1], counted from the leading arm, to the env's own."""
         actions = actions.astype(np.float32) @ self.units.commands if self.units else actions
-        unit = np.clip(renumber(actions, -lead)[:, self.has_joint], -1, 1)
+        unit = picked(actions, self.joint_order[lead]).clip(-1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
@@ -147,12 +151,6 @@ class OwnView:
         return graph
 
 
-def padded(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    whole = np.zeros((len(values), len(present)))
-    whole[:, present] = values
-    return whole
-
-
 def spelt(arms: Sequence[int]) -> str:
     return " ".join(map(str, arms))
 
@@ -161,10 +159,14 @@ def planar(vectors: np.ndarray) -> np.ndarray:
     return vectors[:, 0] + 1j * vectors[:, 1]
 
 
-def renumber(values: np.ndarray, lead: np.ndarray) -> np.ndarray:
-    """Rotate each row of per-arm values so that it starts with its leading arm."""
-    width = values.shape[1]
-    return values[np.arange(len(values))[:, None], (np.arange(width) + lead[:, None] * (width // ARMS)) % width]
+def from_each_arm(columns: np.ndarray) -> np.ndarray:
+    """Row i has the per-arm `columns`, rotated so that they start with arm i."""
+    return np.array([np.roll(columns, -arm * (columns.size // ARMS)) for arm in range(ARMS)])
+
+
+def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Each row's own columns."""
+    return values[np.arange(len(values))[:, None], columns]
 
 
 class OwnObservation(gym.ObservationWrapper):

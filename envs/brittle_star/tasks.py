@@ -34,7 +34,7 @@ def euler_angles(quaternions: np.ndarray) -> np.ndarray:
     roll = np.arctan2(2 * (w * x + y * z), 1 - 2 * (x * x + y * y))
     pitch = np.arcsin(np.clip(2 * (w * y - z * x), -1, 1))
     yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
-    return np.column_stack([roll, pitch, yaw])
+    return np.array([roll, pitch, yaw]).T
 
 
 def read(task: str, body: Body, sensors: np.ndarray, targets: np.ndarray) -> Reading:
@@ -45,12 +45,12 @@ def read(task: str, body: Body, sensors: np.ndarray, targets: np.ndarray) -> Rea
     if task == "directed":
         offset = targets - disk[:, :2]
         distance = np.hypot(*offset.T)
-        obs += [offset / np.maximum(distance, 1e-12)[:, None], distance]
+        obs += [offset / np.maximum(distance, 1e-12)[:, None], distance[:, None]]
         potential, arrived = -distance, distance < ARRIVAL_DISTANCE
     elif task == "undirected":
         potential = np.hypot(*disk[:, :2].T)
     else:
         intake = light(sensors[:, body.positions[:, 0]])
-        obs += [intake[:, 1:], intake[:, 0]]
+        obs += [intake[:, 1:], intake[:, :1]]
         potential = -(intake * body.areas).sum(-1) / body.areas.sum()
-    return Reading(np.column_stack(obs), potential, arrived)
+    return Reading(np.concatenate(obs, axis=1), potential, arrived)
