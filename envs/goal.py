@@ -39,6 +39,8 @@ class Body:
 
 
 def clip(vector: complex, limit: float) -> complex:
+    if abs(vector) <= limit:  # nearly always, and far cheaper
+        return vector
     return complex(min(max(vector.real, -limit), limit), min(max(vector.imag, -limit), limit))
 
 
@@ -77,7 +79,7 @@ class GoalEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        start = complex(0, self._noise(HALF_WIDTH))
+        start = complex(0, self.np_random.uniform(-HALF_WIDTH, HALF_WIDTH))
         self.player = Body(start, heading=phase(LENGTH - start))
         ball = start + rect(REACH - 1e-12, self.player.heading)  # in reach despite rounding
         self.ball = Body(ball, radius=0.4, power_rate=0.027, noise=0.05, limit=2.7, decay=0.94)
@@ -161,15 +163,12 @@ class GoalEnv(gym.Env):
         self._push(keeper, power, keeper.heading)
 
     def _push(self, body: Body, power: float, angle: float) -> None:
-        angle *= 1 + self._noise(body.noise)  # quirk: the noise grows with the angle
+        turn, x, y = self.np_random.random(3).tolist()  # the same draws as three of `uniform`, several times faster
+        angle *= 1 + (2 * body.noise * turn - body.noise)  # quirk: the noise grows with the angle
         spread = body.noise * abs(body.velocity)
-        jitter = complex(self._noise(spread), self._noise(spread))
+        jitter = complex(2 * spread * x - spread, 2 * spread * y - spread)
         acceleration = clip(rect(power * body.power_rate, angle) + jitter, body.limit)
         body.velocity = clip(body.velocity + acceleration, body.limit)
-
-    def _noise(self, size: float) -> float:
-        """The same draw as `uniform(-size, size)`, several times faster."""
-        return -size + 2 * size * self.np_random.random()
 
     def _in_reach(self) -> bool:
         return abs(self.player.position - self.ball.position) <= REACH
