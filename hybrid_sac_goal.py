@@ -79,7 +79,7 @@ class Args:
     policy_lr: Positive = 1e-3  # Adam's step size for the actor
     q_lr: Positive = 2e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
-    alpha_lr: Positive = 3e-4  # Adam's step size for the temperatures' logarithms
+    alpha_lr: Positive | None = None  # Adam's step size for log alpha; by default 4 / updates, and at least 3e-4
     alpha: Positive = 0.1  # both temperatures; under --autotune, only their starting value
     autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
     max_alpha: Positive | None = keyword(1.0, formerly=None)  # tuning raises no temperature above this
@@ -223,7 +223,8 @@ def init_state(args: Args, env: Episodes) -> State:
     sizes = env.current_obs.size, env.get_wrapper_attr("layout")
     actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
     temperatures = Temperatures(args).to(device)
-    groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": args.alpha_lr}]
+    alpha_lr = args.alpha_lr or max(3e-4, 4 / (args.total_timesteps * args.updates_per_step))  # short runs cool too
+    groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": alpha_lr}]
     return State(
         actor=actor,
         critics=critics,

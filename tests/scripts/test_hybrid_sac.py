@@ -131,9 +131,11 @@ def test_running_moments_are_those_of_all_values(rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("unit", "flags"), [(1, ""), (1e4, "--normalize-obs")])
+@pytest.mark.parametrize(
+    ("unit", "flags"), [(1, "--total-timesteps 8000"), (1e4, "--total-timesteps 15000 --normalize-obs")]
+)
 def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
-    call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --total-timesteps 15000 --run-dir run", flags)
+    call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --run-dir run", flags)
     assert results("run")["mean_return"] > 0.9 * unit
 
 
