@@ -44,6 +44,7 @@ with importing_extra("torch"):
         TorchReplayBuffer,
         compiled,
         descend,
+        init_layer,
         read_model,
         restore_modules,
         set_up_torch,
@@ -75,12 +76,14 @@ class Args:
     normalize_obs: bool = keyword(False, formerly=False)  # standardise observations by their running mean and variance
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
     target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
-    policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take as many
+    policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take their steps
+    policy_steps: PositiveInt | None = keyword(None)  # how many they then take; by default as many as the critics took
     policy_lr: Positive = 1e-3  # Adam's step size for the actor
     q_lr: Positive = 2e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
     alpha_lr: Positive | None = None  # Adam's step size for log alpha; by default 4 / updates, and at least 3e-4
     alpha: Positive = 0.1  # both temperatures; under --autotune, only their starting value
+    alpha_d: Positive | None = keyword(None)  # the same for the choices' temperature alone; by default --alpha
     autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
     max_alpha: Positive | None = keyword(1.0, formerly=None)  # tuning raises no temperature above this
     ent_c: Finite | None = None  # target entropy of the parameters in use, in nats; by default -1.5 for each
@@ -120,16 +123,6 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """An action is one row, [*k, *u]: the choice in each discrete part, then all parameters in [-1, 1]."""
     view = partial(mixed_wrappers, masked=args.action_mask)
     return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, view, wrappers=args.wrappers)
-
-
-def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)  # its weights and biases start uniform
-    schemes = {"xavier": "xavier_uniform_", "orthogonal": "orthogonal_", "kaiming": "kaiming_normal_"}
-    if args.weights_init != "uniform":
-        getattr(nn.init, schemes[args.weights_init])(layer.weight)
-    layer.weight.data *= gain
-    layer.bias.data *= gain if args.bias_init == "uniform" else 0
-    return layer
 
 
 class Actor(nn.Module):
@@ -201,7 +194,9 @@ class Temperatures(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.log_alphas = nn.Parameter(torch.full((2,), math.log(args.alpha)), requires_grad=args.autotune)
+        log_alphas = [math.log(args.alpha), math.log(args.alpha_d or args.alpha)]
+        self.log_alphas = nn.Parameter(torch.tensor(log_alphas), requires_grad=args.autotune)
+        self.highest = max(math.log(args.max_alpha or math.inf), *log_alphas)
         per_size = [ENTROPY_PER_PARAMETER * (args.ent_c is None), ENTROPY_SHARE * (args.ent_d is None)]
         self.register_buffer("target_entropies", torch.tensor([args.ent_c or 0.0, args.ent_d or 0.0]), persistent=False)
         self.register_buffer("per_size", torch.tensor(per_size), persistent=False)
@@ -294,11 +289,11 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
     seen = {"q_losses": q_losses, "reward": batch.reward}
 
     if step % args.policy_frequency == 0:
-        for _ in range(args.policy_frequency):
+        for _ in range(args.policy_steps or args.policy_frequency):
             noise = torch.randn_like(u)
             policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(state, batch.obs, noise)
             descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
-            state.temperatures.log_alphas.data.clamp_(max=math.log(max(args.max_alpha or math.inf, args.alpha)))
+            state.temperatures.log_alphas.data.clamp_(max=state.temperatures.highest)
         seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
 
     if step % args.target_network_frequency == 0:

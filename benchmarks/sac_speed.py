@@ -16,7 +16,10 @@ from benchmarks.racing import minutes_to, read, record
 from benchmarks.timing import ROOT, alternate, training_rate
 
 SCRIPT = ROOT / "hybrid_sac_goal.py"
-QUICK = "--num-envs 16 --total-timesteps 80000"
+QUICK = (
+    "--num-envs 16 --total-timesteps 64000 --updates-per-step 0.1875 --policy-frequency 2 --policy-steps 1 "
+    "--q-lr 5e-3 --policy-lr 2e-3 --tau 0.3 --alpha 0.05 --alpha-d 0.4 --alpha-lr 1e-3"
+)
 SHARE, JUDGED = 0.75, "--no-cuda --eval-frequency 4000 --eval-episodes 300"
 
 

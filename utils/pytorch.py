@@ -38,6 +38,17 @@ def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function) if enabled else function
 
 
+def init_layer(inputs: int, outputs: int, args: Any, gain: float = 1.0) -> torch.nn.Linear:
+    """A layer that starts as --weights-init and --bias-init say, times `gain`."""
+    layer = torch.nn.Linear(inputs, outputs)  # its weights and biases start uniform
+    schemes = {"xavier": "xavier_uniform_", "orthogonal": "orthogonal_", "kaiming": "kaiming_normal_"}
+    if args.weights_init != "uniform":
+        getattr(torch.nn.init, schemes[args.weights_init])(layer.weight)
+    layer.weight.data *= gain
+    layer.bias.data *= gain if args.bias_init == "uniform" else 0
+    return layer
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
     """One step, with gradients for this optimiser's parameters alone."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]

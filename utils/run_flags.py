@@ -62,7 +62,7 @@ TRAINING_FLAGS = frozenset(
 TRAINING_GROUPS = [
     {"policy_noise", "noise_clip", "exploration_noise", "n_step", "normalize_reward", "action_penalty"},
     {"target_network_frequency", "policy_lr", "q_lr", "alpha_lr", "alpha", "autotune", "ent_c", "ent_d"}
-    | {"weights_init", "bias_init", "torch_deterministic", "equal_weights", "max_alpha"},
+    | {"weights_init", "bias_init", "torch_deterministic", "equal_weights", "max_alpha", "alpha_d", "policy_steps"},
     {"num_steps", "update_epochs", "num_minibatches", "max_grad_norm", "gae_lambda", "norm_adv", "clip_coef"}
     | {"clip_vloss", "target_kl", "ent_coef", "vf_coef", "initial_std"},
     {"dataset", "reference_scores", "offline_steps", "reward_scale", "actor_lr", "critic_lr", "value_lr", "vanilla"}

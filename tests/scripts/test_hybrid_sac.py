@@ -122,6 +122,30 @@ def test_an_unreachable_entropy_stops_at_the_highest_temperature():
     np.testing.assert_allclose(np.exp(np.load("run/checkpoint.npz")["state/temperatures/log_alphas"]), 0.7, rtol=1e-5)
 
 
+def test_the_choices_temperature_may_start_apart_and_above_the_cap():
+    call(SAC, SHORT[SAC], "--no-autotune --alpha 0.05 --alpha-d 3 --run-dir run")
+    log_alphas = np.load("run/checkpoint.npz")["state/temperatures/log_alphas"]
+    np.testing.assert_allclose(np.exp(log_alphas), [0.05, 3], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [({}, 3e-4), ({"total_timesteps": 8000}, 2e-3), ({"total_timesteps": 8000, "alpha_lr": 1e-5}, 1e-5)],
+)
+def test_a_short_runs_temperatures_move_faster_unless_a_rate_is_given(flags, rate):
+    state = constant_state(replace(ARGS, **flags))
+    assert state.actor_optimizer.param_groups[1]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(("policy_steps", "taken"), [(None, 6), (1, 2)])
+def test_a_delayed_actor_makes_up_its_steps_unless_told_how_many(policy_steps, taken):
+    args = replace(ARGS, policy_frequency=3, policy_steps=policy_steps)
+    state, batch = constant_state(args), Batch(*map(torch.zeros, [(1, 1), (1, 4), (1,), (1, 1), (1,)]))
+    for step in range(1, 7):
+        sac.update(state, batch, step, 1.0, args)
+    assert state.actor_optimizer.state[state.actor.heads.bias]["step"] == taken
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 def test_running_moments_are_those_of_all_values(rows):
     values, moments = np.random.default_rng(0).normal([1e5, 0], [3, 1e-4], (70, 2)), Standardize(2)
