@@ -14,8 +14,6 @@ import tyro
 
 from benchmarks.timing import ROOT, alternate, training_rate
 
-PPO_ENVS = 16
-
 
 def stepping(envs: Any, step: Callable[[np.ndarray], object], seconds: float) -> float:
     """Random actions, from the start of an episode."""
@@ -29,17 +27,21 @@ def stepping(envs: Any, step: Callable[[np.ndarray], object], seconds: float) ->
     return steps * envs.num_envs / elapsed
 
 
-def main(batches: tuple[int, ...] = (16,), threads: int = 2, seconds: float = 5, rounds: int = 3) -> None:
+def main(
+    batches: tuple[int, ...] = (16,), envs: int = 16, threads: int = 2, seconds: float = 5, rounds: int = 3
+) -> None:
     make = partial(gym.make_vec, "envs:BrittleStarDirected-v0")
-    native = make(PPO_ENVS, backend="native", threads=threads)
-    training = [ROOT / "ppo_brittle_star_jax.py", "--backend", "native", "--num-envs", PPO_ENVS, "--eval-episodes", 1]
-    training += ["--total-timesteps", 20_480]
+    native = make(envs, backend="native", threads=threads)
+    training = [ROOT / "ppo_brittle_star_jax.py", "--backend", "native", "--num-envs", envs, "--eval-episodes", 1]
+    training += ["--total-timesteps", 1280 * envs]
     contenders: dict[str, Callable[[], float]] = {
         "bare physics": partial(stepping, native, native.physics.step, seconds),  # type: ignore[attr-defined]
         "native env": partial(stepping, native, native.step, seconds),
-        "PPO's loop": partial(training_rate, training, threads, after_step=2048),
+        "PPO's loop": partial(training_rate, training, threads, after_step=128 * envs),
     }
-    contenders["with --controller arm"] = partial(training_rate, [*training, "--controller", "arm"], threads, 2048)
+    contenders["with --controller arm"] = partial(
+        training_rate, [*training, "--controller", "arm"], threads, 128 * envs
+    )
     for count in batches:
         mjx = make(count, backend="mjx")
         contenders[f"MJX, {count} envs"] = partial(stepping, mjx, mjx.step, seconds)
