@@ -81,7 +81,7 @@ class Args:
     policy_lr: Positive = 1e-3  # Adam's step size for the actor
     q_lr: Positive = 2e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
-    alpha_lr: Positive | None = None  # Adam's step size for log alpha; by default 4 / updates, and at least 3e-4
+    alpha_lr: Positive | None = None  # Adam's step size for log alpha; by default 3e-4, or more in a short annealed run
     alpha: Positive = 0.1  # both temperatures; under --autotune, only their starting value
     alpha_d: Positive | None = keyword(None)  # the same for the choices' temperature alone; by default --alpha
     autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
@@ -218,7 +218,8 @@ def init_state(args: Args, env: Episodes) -> State:
     sizes = env.current_obs.size, env.get_wrapper_attr("layout")
     actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
     temperatures = Temperatures(args).to(device)
-    alpha_lr = args.alpha_lr or max(3e-4, 4 / (args.total_timesteps * args.updates_per_step))  # short runs cool too
+    # A short run must cool too. Without annealing, nothing depends on a run's length, so it can be extended exactly.
+    alpha_lr = args.alpha_lr or max(3e-4, args.anneal_lr * 4 / (args.total_timesteps * args.updates_per_step))
     groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": alpha_lr}]
     return State(
         actor=actor,

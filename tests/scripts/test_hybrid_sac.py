@@ -130,7 +130,12 @@ def test_the_choices_temperature_may_start_apart_and_above_the_cap():
 
 @pytest.mark.parametrize(
     ("flags", "rate"),
-    [({}, 3e-4), ({"total_timesteps": 8000}, 2e-3), ({"total_timesteps": 8000, "alpha_lr": 1e-5}, 1e-5)],
+    [
+        ({}, 3e-4),
+        ({"total_timesteps": 8000}, 2e-3),
+        ({"total_timesteps": 8000, "anneal_lr": False}, 3e-4),
+        ({"total_timesteps": 8000, "alpha_lr": 1e-5}, 1e-5),
+    ],
 )
 def test_a_short_runs_temperatures_move_faster_unless_a_rate_is_given(flags, rate):
     state = constant_state(replace(ARGS, **flags))
