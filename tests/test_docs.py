@@ -9,6 +9,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import tyro
 from driving import HAS_STAR, O2O, PENDULUM_DATA, PPO, ROOT, SAC, SHORT, TD3, imported, words
@@ -95,6 +96,10 @@ def test_every_command_runs(page, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("datasets").absolute()))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
     monkeypatch.setattr("evals.value.UPDATES", 10)
+    # my_module replaces the tests' own tank, so put that back afterwards, and have each page import it anew.
+    importlib.import_module("user_envs")
+    monkeypatch.setitem(gym.registry, "Tank-v0", gym.spec("Tank-v0"))
+    sys.modules.pop("my_module", None)
     Path("my_module.py").write_text(MY_MODULE)
     for name in (*(f"{script}.py" for script in SHORT), "sweeps"):
         Path(name).symlink_to(ROOT / name)
