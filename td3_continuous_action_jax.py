@@ -43,13 +43,14 @@ PRESETS = {
         "batch_size": 128,
         "learning_rate": 2e-3,
         "anneal_lr": True,
-        "tau": 0.05,
+        "tau": 0.1,
         "normalize_obs": True,
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
         "n_step": 2,
-        "updates_per_step": 0.25,
+        "updates_per_step": 0.125,
         "exploration_noise": 0.2,
+        "noise_decay": 0.75,
         "normalize_reward": True,
         "action_penalty": 1e-4,
     }
@@ -86,6 +87,7 @@ class Args:
     updates_per_step: Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: bool = keyword(False)  # divide rewards by the running size of the discounted return
     action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
+    noise_decay: Fraction = keyword(0.0)  # share of the exploration noise that goes, linearly, over the run
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
@@ -311,13 +313,14 @@ def train(args: Args) -> dict[str, Any]:
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng)
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs, action_shape = envs.current_obs, (args.num_envs, envs.action_size)
+            progress = (step - 1) / args.total_timesteps
             if args.normalize_obs:
                 state = state._replace(obs_moments=update_moments(state.obs_moments, obs))
 
             if step <= args.learning_starts and not args.init_from:
                 actions = rng.uniform(-1, 1, action_shape)
             else:
-                noise = rng.normal(0, args.exploration_noise, action_shape)
+                noise = rng.normal(0, args.exploration_noise * (1 - args.noise_decay * progress), action_shape)
                 actions = np.clip(greedy(state, args, envs.first)(obs) + noise, -1, 1)
 
             steps = envs.step(actions)
@@ -331,7 +334,7 @@ def train(args: Args) -> dict[str, Any]:
             for updates_done in range(updates_by(step - args.num_envs, args), updates_by(step, args)):
                 if updates_done == 0 and not args.normalize_obs:
                     warn_if_badly_scaled(buffer["obs"])
-                learning_rate = args.learning_rate * (1 - args.anneal_lr * (step - 1) / args.total_timesteps)
+                learning_rate = args.learning_rate * (1 - args.anneal_lr * progress)
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
                 run.log(step, metrics, every=100)
