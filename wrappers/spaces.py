@@ -30,6 +30,8 @@ def unit_scaling(box: spaces.Box) -> Callable[[Any], np.ndarray]:
     """The map from [-1, 1] onto a box, in its shape and dtype. Equal bounds give their constant."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
     half_span, is_whole = (high - low) / 2, not np.issubdtype(box.dtype, np.floating)
+    if not is_whole and (low == -1).all() and (high == 1).all():  # as in most envs, so it is worth a shortcut
+        return lambda unit: np.array(unit, box.dtype).reshape(low.shape)
 
     def scale(unit: Any) -> np.ndarray:
         unit = np.asarray(unit, np.float64).reshape(low.shape)
