@@ -114,6 +114,19 @@ def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them(capsys)
     assert "overrules the preset with --no-normalize-obs --hidden-sizes 256 256" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_run_of_an_earlier_preset_keeps_its_values_and_gains_no_new_flag():
+    earlier = "--preset fast --tau 0.05 --updates-per-step 0.25 --noise-decay 0 --no-anneal-lr"
+    call(TD3, SHORT[TD3], earlier, "--run-dir unbroken")
+    call(TD3, SHORT[TD3], earlier, "--run-dir run --total-timesteps 200")
+    config = json.loads(Path("run/config.json").read_text())
+    del config["args"]["noise_decay"]
+    Path("run/config.json").write_text(json.dumps(config))
+
+    call(TD3, "--preset fast --resume --run-dir run --total-timesteps 300")
+    assert outcome("run")[:2] == outcome("unbroken")[:2]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_n_step_targets_stop_at_an_episodes_end_and_at_the_newest_row(seed):
     rng = np.random.default_rng(seed)

@@ -91,9 +91,9 @@ def test_finds_the_best_action_within_offset_and_unequal_bounds():
     assert np.abs(error).max() < 0.04
 
 
-def stored_rows(*flags):
-    call(TD3, "--batch-size 16 --eval-episodes 1 --run-dir run", *flags)
-    with np.load("run/checkpoint.npz") as saved:
+def stored_rows(*flags, run_dir="run"):
+    call(TD3, "--batch-size 16 --eval-episodes 1 --run-dir", run_dir, *flags)
+    with np.load(f"{run_dir}/checkpoint.npz") as saved:
         return Batch(*(saved[f"objects/buffer/columns/{name}"] for name in Batch._fields[:5]))
 
 
@@ -107,6 +107,14 @@ def test_no_stored_row_crosses_an_episodes_end():
 def test_exploration_noise_is_per_element_and_in_half_widths():
     rows = stored_rows("--env-id ProbeBounds-v0 --total-timesteps 1000 --learning-starts 0 --policy-frequency 2000")
     np.testing.assert_allclose(np.cov(rows.action.T), 0.1**2 * np.eye(2), atol=1.5e-3)
+
+
+def test_the_noise_loses_its_share_linearly_over_the_run():
+    flags = "--env-id ProbeBounds-v0 --total-timesteps 60 --learning-starts 0 --policy-frequency 2000"
+    steady, decaying = stored_rows(flags).action, stored_rows(flags, "--noise-decay 0.75", run_dir="decay").action
+    greedy = stored_rows(flags, "--exploration-noise 0", run_dir="greedy").action
+    share_left = 1 - 0.75 * np.arange(60)[:, None] / 60
+    np.testing.assert_allclose(decaying - greedy, share_left * (steady - greedy), atol=1e-6)
 
 
 def test_a_seed_fixes_the_run_and_zero_is_a_seed():
