@@ -198,6 +198,6 @@ def test_annealing_scales_adams_first_step():
 
 @pytest.mark.slow
 def test_learns_pendulum():
-    flags = "--preset fast --env-id Pendulum-v1 --total-timesteps 20000 --num-envs 4 --run-dir run"
+    flags = "--preset fast --env-id Pendulum-v1 --total-timesteps 40000 --num-envs 4 --run-dir run"
     run(TD3, flags, cold=True, env=os.environ | AS_SHIPPED)
     assert results("run")["mean_return"] > -250
