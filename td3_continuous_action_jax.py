@@ -321,7 +321,7 @@ def train(args: Args) -> dict[str, Any]:
                 actions = rng.uniform(-1, 1, action_shape)
             else:
                 noise = rng.normal(0, args.exploration_noise * (1 - args.noise_decay * progress), action_shape)
-                actions = np.clip(greedy(state, args, envs.first)(obs) + noise, -1, 1)
+                actions = np.clip(np.asarray(act(state.actor, state.obs_moments, obs, args)) + noise, -1, 1)
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
