@@ -21,15 +21,30 @@ from utils import folder
 from utils.commands import start_script
 from utils.run.events import Curve, read_curve
 
-FAST = (ROOT / "td3_continuous_action_jax.py", "--preset", "fast", "--num-envs", 8)
+TD3 = ROOT / "td3_continuous_action_jax.py"
+FAST = (TD3, "--preset", "fast", "--num-envs", 8)
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
 SEEDS = (31, 32, 33, 34, 35)  # not used in tuning
 EPISODES = 50
 POLLS_PER_LOOK = 40  # reading a log takes far longer than reading the clock
 
 
-def record(path: Path, command: Sequence[object], tag: str = "charts/episodic_return", enough: float = np.inf) -> None:
-    """Train, to the end or until `tag` is `enough`, and keep its curve. Skips a run that is kept, or under way."""
+def running_mean(values: Sequence[float] | np.ndarray, window: int) -> np.ndarray:
+    return np.convolve(values, np.ones(window) / window, "valid") if len(values) >= window else np.zeros(0)
+
+
+def record(
+    path: Path,
+    command: Sequence[object],
+    tag: str = "charts/episodic_return",
+    enough: float = np.inf,
+    window: int = 1,
+    minutes: float = np.inf,
+) -> None:
+    """Train, and keep the curve of `tag`. Skips a run that is kept, or under way.
+
+    It stops early after `minutes`, or once `window` values in a row have a mean of `enough`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False), TemporaryDirectory() as scratch:
         if path.exists():
@@ -38,18 +53,19 @@ def record(path: Path, command: Sequence[object], tag: str = "charts/episodic_re
         with log.open("w") as output:
             process = start_script(command, ROOT, usable_cores()[:1], cwd=scratch, stdout=output, stderr=output)
         try:
-            usage, has_enough = psutil.Process(process.pid), False
-            while process.poll() is None and not has_enough:
+            usage, is_over = psutil.Process(process.pid), False
+            while process.poll() is None and not is_over:
                 clock.append(time.time())
                 cpu.append(sum(usage.cpu_times()[:2]))
                 memory = max(memory, usage.memory_info().rss)
                 time.sleep(0.5)
                 if enough < np.inf and len(clock) % POLLS_PER_LOOK == 0:
-                    logs = Path(scratch).glob("runs/*/events.*")
-                    has_enough = any((read_curve(log.parent, tag).values >= enough).any() for log in logs)
+                    curves = (read_curve(log.parent, tag) for log in Path(scratch).glob("runs/*/events.*"))
+                    is_over = any((running_mean(curve.values, window) >= enough).any() for curve in curves)
+                is_over |= cpu[-1] >= 60 * minutes
         finally:
             process.kill()
-        if process.wait() and not has_enough:
+        if process.wait() and not is_over:
             raise SystemExit(f"error: the run failed; see {log}")
         (run_dir,) = Path(scratch, "runs").iterdir()
         steps, returns, times = read_curve(run_dir, tag)
@@ -75,7 +91,7 @@ def kept(path: Path) -> dict[str, Any]:
 def read(path: Path, episodes: int = EPISODES) -> Curve:
     """A kept curve. Each value is the mean of the last `episodes` returns, and times count from the process's start."""
     run = kept(path)
-    means = np.convolve(run["returns"], np.ones(episodes) / episodes, "valid")
+    means = running_mean(run["returns"], episodes)
     return Curve(np.array(run["steps"][episodes - 1 :]), means, np.array(run["seconds"][episodes - 1 :]))
 
 

@@ -1,14 +1,17 @@
 """How the preset's benchmarks turn a kept curve into the published figures."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import envs  # noqa: F401 (registers the probes)
-from benchmarks import racing
+from benchmarks import racing, td3_race, td3_rival
 from benchmarks.cleanrl import OldEndings
 from benchmarks.td3_ablation import cell
 from utils.folder import write_json
+from utils.run.events import read_curve
 
 
 def keep(folder, returns, seconds):
@@ -39,3 +42,50 @@ def test_cleanrl_gets_an_episodes_end_in_the_old_form():
     obs, *_, infos = old.step(np.zeros((1, 1)))
     assert infos["final_info"] == [{"episode": {"r": 0, "l": 2}}]
     assert (obs[0], infos["final_observation"][0]) == (0, 1)
+
+
+def test_each_seed_is_set_against_its_own_timing_of_cleanrl(tmp_path, capsys):
+    for variant, seed, seconds in [(" cleanrl", 1, 10), (" cleanrl", 2, 20), ("", 1, 10), ("", 2, 5), (" SBX 9", 1, 4)]:
+        path = racing.curve_path(tmp_path, "Hopper-v4", seed, variant)
+        path.parent.mkdir(exist_ok=True)
+        episodes = np.arange(1, 61)
+        curve = {"steps": 1000 * episodes, "returns": 100 * episodes, "seconds": seconds * episodes}
+        totals = {"all_seconds": 60 * seconds, "memory": 1, "greedy": 1}
+        write_json(path, {name: values.tolist() for name, values in curve.items()} | totals)
+    (cleanrl := tmp_path / "td3.py").touch()  # it is not run, since every curve is kept
+
+    td3_race.main(cleanrl, tmp_path, ("Hopper-v4",), (1, 2))
+    assert "(16.2, 65.0)" in capsys.readouterr().out  # 162.5 minutes against 10, and 325 against 5
+    td3_race.main(cleanrl, tmp_path, ("Hopper-v4",), (1,), ("SBX",), 9)
+    ours, theirs = (line.split()[-1] for line in capsys.readouterr().out.splitlines() if "minutes to 2940" in line)
+    assert (ours, theirs) == ("(9.0)", "(3.6)")  # episodes 5 to 54 are the first fifty with that mean
+
+
+NEVER_ENDS = """
+import pathlib, itertools
+from utils.run.events import EventLog
+(run_dir := pathlib.Path("runs/x")).mkdir(parents=True)
+log = EventLog(run_dir, 0, {})
+for step, value in enumerate([0, 9, 0, 4, 4]):
+    log.scalars(step, {"charts/episodic_return": value})
+for _ in itertools.count():
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("enough", "is_reached"), [(4, True), (5, False)])
+def test_a_run_is_stopped_at_a_mean_score_or_else_at_its_time(tmp_path, monkeypatch, enough, is_reached):
+    monkeypatch.setattr(racing, "POLLS_PER_LOOK", 1)
+    racing.record(tmp_path / "run.json", ["-c", NEVER_ENDS], enough=enough, window=2, minutes=0.1)
+    assert (racing.kept(tmp_path / "run.json")["all_seconds"] < 6) == is_reached
+    assert racing.read(tmp_path / "run.json", episodes=2).values.tolist() == [4.5, 4.5, 2, 4]
+    assert racing.minutes_to(racing.read(tmp_path / "run.json"), 0) == np.inf  # too few episodes
+
+
+@pytest.mark.slow
+def test_sbx_logs_the_envs_own_returns_though_it_normalises():
+    td3_rival.main(td3_rival.Args("sbx", "Pendulum-v1", total_timesteps=6400, normalize_obs=True))
+    curve = read_curve(Path("runs/sbx"), "charts/episodic_return")
+    assert (len(curve.values), curve.steps[-1]) == (32, 6400)
+    assert curve.values.max() < -300
