@@ -7,7 +7,7 @@ Each run has one core. Curves are kept under --out, so the command can be repeat
 `taskset -c N`.
 """
 
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -104,19 +104,21 @@ def main(
     envs: tuple[str, ...] = TUNING_ENVS,
     seeds: tuple[int, ...] = SEEDS,
     rivals: tuple[Literal["RLtools", "SBX", "one-env", "first-release"], ...] = (),
-    rival_minutes: float = np.inf,
+    rival_minutes: tuple[float, ...] = (np.inf,),
 ) -> None:
     if not cleanrl.is_file():
         raise SystemExit(f"error: --cleanrl {cleanrl} is not a file")
+    if len(rival_minutes) not in (1, len(envs)):
+        raise SystemExit("error: --rival-minutes takes one number, or one for each env")
     runs: dict[str, Runs] = {env_id: {name: [] for name in (OURS, *rivals)} for env_id in envs}
-    for seed, env_id in product(seeds, envs):
+    for seed, (env_id, limit) in product(seeds, zip(envs, cycle(rival_minutes))):
         timing = curve_path(out, env_id, seed, " cleanrl")
         record(timing, ["-m", "benchmarks.cleanrl", cleanrl.absolute(), "--env-id", env_id, *TIMED])
         record_fast(out, env_id, seed)
         runs[env_id][OURS].append(curve_path(out, env_id, seed))
         for rival in rivals:
-            runs[env_id][rival].append(curve_path(out, env_id, seed, f" {rival} {rival_minutes:g}"))
-            record_rival(runs[env_id][rival][-1], rival, env_id, seed, rival_minutes)
+            runs[env_id][rival].append(curve_path(out, env_id, seed, f" {rival} {limit:g}"))
+            record_rival(runs[env_id][rival][-1], rival, env_id, seed, limit)
 
     their_minutes = {}
     for env_id in envs:

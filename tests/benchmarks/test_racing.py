@@ -56,7 +56,7 @@ def test_each_seed_is_set_against_its_own_timing_of_cleanrl(tmp_path, capsys):
 
     td3_race.main(cleanrl, tmp_path, ("Hopper-v4",), (1, 2))
     assert "(16.2, 65.0)" in capsys.readouterr().out  # 162.5 minutes against 10, and 325 against 5
-    td3_race.main(cleanrl, tmp_path, ("Hopper-v4",), (1,), ("SBX",), 9)
+    td3_race.main(cleanrl, tmp_path, ("Hopper-v4",), (1,), ("SBX",), (9,))
     ours, theirs = (line.split()[-1] for line in capsys.readouterr().out.splitlines() if "minutes to 2940" in line)
     assert (ours, theirs) == ("(9.0)", "(3.6)")  # episodes 5 to 54 are the first fifty with that mean
 
