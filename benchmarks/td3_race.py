@@ -45,7 +45,7 @@ RIVALS = {  # the peers have the best flags that were found for them
     "one-env": (TD3, "--preset", "fast"),
     "first-release": (ROOT / "tests/data/release-1" / TD3.name, "--preset", "fast"),
 }
-# With these, SBX's Hopper falls at once.
+# For one env only, since on Hopper these flags left SBX below a return of 200.
 BETTER_ON = {("SBX", "HalfCheetah-v4"): ("--learning-rate", 1e-3, "--tau", 0.05, "--steps-per-update", 8)}
 
 Runs = dict[str, list[Path]]  # each contender's curves on one env
