@@ -96,11 +96,26 @@ def read(path: Path, episodes: int = EPISODES) -> Curve:
 
 
 def final_return(path: Path) -> float:
-    return read(path).values[-1]
+    """NaN for a run with too few episodes, as are the two below."""
+    return next(reversed(read(path).values), np.nan)
+
+
+def best_return(path: Path) -> float:
+    return max(read(path).values, default=np.nan)
+
+
+def return_over_run(path: Path) -> float:
+    """The curve's mean height, by steps: a mean by episodes would favour the short ones."""
+    steps, returns, _ = read(path)
+    return np.trapezoid(returns, steps) / (steps[-1] - steps[0]) if len(steps) > 1 else np.nan
 
 
 def minutes_to(curve: Curve, target: float) -> float:
     return min(curve.times[curve.values >= target], default=np.inf) / 60
+
+
+def median_and_each(values: Sequence[float], digits: int = 0) -> str:
+    return f"{np.median(values):.{digits}f} ({', '.join(f'{value:.{digits}f}' for value in values)})"
 
 
 def steady_rate(curve: Curve, after_step: int) -> float:

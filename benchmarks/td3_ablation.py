@@ -1,22 +1,30 @@
-"""What a whole run of `--preset fast` loses when one of its flags goes back to the default.
+"""What a whole run of `--preset fast --num-envs 8` loses when one of its flags goes back to the default.
 
 Curves are kept under --out, so the command can be repeated, or started once for each core with `taskset -c N`.
 """
 
 from itertools import product
 from pathlib import Path
-from statistics import median
 
 import tyro
 
-from benchmarks.racing import SEEDS, TUNING_ENVS, curve_path, final_return, kept, record_fast
+from benchmarks.racing import (
+    SEEDS,
+    TUNING_ENVS,
+    curve_path,
+    final_return,
+    kept,
+    median_and_each,
+    record_fast,
+    return_over_run,
+)
 from td3_continuous_action_jax import PRESETS, Args
 from utils.flags.spelling import spell
 
 
-def cell(paths: list[Path]) -> str:
-    scores, minutes = [final_return(path) for path in paths], median(kept(path)["all_seconds"] for path in paths) / 60
-    return f"{median(scores):.0f} ({', '.join(f'{score:.0f}' for score in scores)}) in {minutes:.1f} min"
+def cells(paths: list[Path]) -> str:
+    scores = [median_and_each([score(path) for path in paths]) for score in (final_return, return_over_run)]
+    return " | ".join([*scores, median_and_each([kept(path)["all_seconds"] / 60 for path in paths], digits=1)])
 
 
 def main(
@@ -24,17 +32,19 @@ def main(
     out: Path = Path("runs/race"),
     envs: tuple[str, ...] = TUNING_ENVS,
     seeds: tuple[int, ...] = SEEDS[:3],
+    total_timesteps: int = Args.total_timesteps,
 ) -> None:
     if unknown := set(without) - PRESETS["fast"].keys():
         raise SystemExit(f"error: the preset does not set {unknown.pop()}; choose from {', '.join(PRESETS['fast'])}")
+    length = "" if total_timesteps == Args.total_timesteps else f" --total-timesteps {total_timesteps}"
     variants = ["", *(spell(name, getattr(Args(), name)) for name in without)]
     for seed, env_id, flags in product(seeds, envs, variants):
-        record_fast(out, env_id, seed, flags)
+        record_fast(out, env_id, seed, flags + length)
 
-    print(f"| | {' | '.join(envs)} |\n|---|{'---|' * len(envs)}")
-    for flags in variants:
-        cells = [cell([curve_path(out, env_id, seed, flags) for seed in seeds]) for env_id in envs]
-        print(f"| `{flags or '--preset fast'}` | {' | '.join(cells)} |")
+    print("| | Median (each seed) | Last 50 episodes | Over the run | CPU minutes |\n|---|---|---|---|---|")
+    for env_id, flags in product(envs, variants):
+        paths = [curve_path(out, env_id, seed, flags + length) for seed in seeds]
+        print(f"| {env_id} | `{flags or '--preset fast'}` | {cells(paths)} |")
 
 
 if __name__ == "__main__":

@@ -22,9 +22,11 @@ from benchmarks.racing import (
     SEEDS,
     TD3,
     TUNING_ENVS,
+    best_return,
     curve_path,
     final_return,
     kept,
+    median_and_each,
     minutes_to,
     read,
     record,
@@ -75,8 +77,7 @@ def draw(runs: dict[str, Runs], their_minutes: dict[str, list[float]], path: Pat
 
 
 def print_row(name: str, values: list[float], digits: int = 0) -> None:
-    each = ", ".join(f"{value:.{digits}f}" for value in values)
-    print(f"  {name:34}{median(values):8.{digits}f}   ({each})")
+    print(f"  {name:34}{median_and_each(values, digits)}")
 
 
 def print_table(env_id: str, runs: Runs, their_minutes: list[float]) -> None:
@@ -94,7 +95,7 @@ def print_table(env_id: str, runs: Runs, their_minutes: list[float]) -> None:
             print_row("greedy return", [kept(path)["greedy"] for path in paths])
             print_row("peak memory, MB", [kept(path)["memory"] / 1e6 for path in paths])
         else:
-            print_row("best 50 episodes in a row", [read(path).values.max() for path in paths])
+            print_row("best 50 episodes in a row", [best_return(path) for path in paths])
             print_row("steps", [kept(path)["steps"][-1] for path in paths])
 
 

@@ -1,5 +1,6 @@
 """How the preset's benchmarks turn a kept curve into the published figures."""
 
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 
 import envs  # noqa: F401 (registers the probes)
-from benchmarks import racing, td3_race, td3_rival
+import td3_continuous_action_jax as td3
+from benchmarks import racing, td3_ablation, td3_race, td3_rival
 from benchmarks.cleanrl import OldEndings
-from benchmarks.td3_ablation import cell
+from utils.flags import parse_args
 from utils.folder import write_json
 from utils.run.events import read_curve
 
@@ -27,7 +29,34 @@ def test_a_return_is_the_mean_of_the_last_fifty_episodes(tmp_path):
     assert racing.minutes_to(curve, 35) == 6
     assert racing.minutes_to(curve, 120) == np.inf  # one episode is not enough
     assert racing.final_return(path) == pytest.approx(95.5)
-    assert cell([keep(tmp_path, [7] * 50, [90] * 50)]) == "7 (7) in 1.5 min"
+    assert racing.best_return(keep(tmp_path, [2] * 50 + [1] * 50, [1] * 100)) == pytest.approx(2)
+
+
+def test_the_mean_over_a_run_is_by_steps(tmp_path):
+    steps, returns = [*range(100), 1099], [0] * 99 + [500, 0]  # the mean of fifty is 10 through the last 1000 steps
+    write_json(tmp_path / "curve.json", {"steps": steps, "returns": returns, "seconds": steps})
+    assert racing.return_over_run(tmp_path / "curve.json") == pytest.approx((5 + 10 * 1000) / (1099 - 49))
+
+
+@pytest.mark.parametrize("score", [racing.final_return, racing.best_return, racing.return_over_run])
+def test_a_run_with_too_few_episodes_has_no_score(tmp_path, score):
+    assert np.isnan(score(keep(tmp_path, [7] * 49, [1] * 49)))
+
+
+def test_an_ablation_puts_one_flag_back_to_its_default(tmp_path, monkeypatch, capsys):
+    def record(path, command):  # a run that returns 1000 times its tau
+        monkeypatch.setattr(sys, "argv", list(map(str, command)))
+        args = parse_args(td3.Args, td3.model_settings)
+        assert (args.total_timesteps, args.n_step) == (80_000, 2)
+        path.parent.mkdir(exist_ok=True)
+        keep(tmp_path, [1000 * args.tau] * 60, [90] * 60).rename(path)
+
+    monkeypatch.setattr(racing, "record", record)
+    td3_ablation.main(("tau",), tmp_path, ("Pendulum-v1",), (1,), 80_000)
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "| Pendulum-v1 | `--preset fast` | 100 (100) | 100 (100) | 1.5 (1.5) |",
+        "| Pendulum-v1 | `--tau 0.005` | 5 (5) | 5 (5) | 1.5 (1.5) |",
+    ]
 
 
 def test_the_steady_rate_leaves_out_the_start(tmp_path):
