@@ -33,17 +33,19 @@ def main(
     envs: tuple[str, ...] = TUNING_ENVS,
     seeds: tuple[int, ...] = SEEDS[:3],
     total_timesteps: int = Args.total_timesteps,
+    env_kwargs: tuple[str, ...] = (),
 ) -> None:
     if unknown := set(without) - PRESETS["fast"].keys():
         raise SystemExit(f"error: the preset does not set {unknown.pop()}; choose from {', '.join(PRESETS['fast'])}")
-    length = "" if total_timesteps == Args.total_timesteps else f" --total-timesteps {total_timesteps}"
+    task = "" if total_timesteps == Args.total_timesteps else f" --total-timesteps {total_timesteps}"
+    task += " ".join([" --env-kwargs", *env_kwargs]) if env_kwargs else ""
     variants = ["", *(spell(name, getattr(Args(), name)) for name in without)]
     for seed, env_id, flags in product(seeds, envs, variants):
-        record_fast(out, env_id, seed, flags + length)
+        record_fast(out, env_id, seed, flags + task)
 
     print("| | Median (each seed) | Last 50 episodes | Over the run | CPU minutes |\n|---|---|---|---|---|")
     for env_id, flags in product(envs, variants):
-        paths = [curve_path(out, env_id, seed, flags + length) for seed in seeds]
+        paths = [curve_path(out, env_id, seed, flags + task) for seed in seeds]
         print(f"| {env_id} | `{flags or '--preset fast'}` | {cells(paths)} |")
 
 

@@ -47,12 +47,12 @@ def test_an_ablation_puts_one_flag_back_to_its_default(tmp_path, monkeypatch, ca
     def record(path, command):  # a run that returns 1000 times its tau
         monkeypatch.setattr(sys, "argv", list(map(str, command)))
         args = parse_args(td3.Args, td3.model_settings)
-        assert (args.total_timesteps, args.n_step) == (80_000, 2)
+        assert (args.total_timesteps, args.n_step, args.env_kwargs) == (80_000, 2, ("g=5",))
         path.parent.mkdir(exist_ok=True)
         keep(tmp_path, [1000 * args.tau] * 60, [90] * 60).rename(path)
 
     monkeypatch.setattr(racing, "record", record)
-    td3_ablation.main(("tau",), tmp_path, ("Pendulum-v1",), (1,), 80_000)
+    td3_ablation.main(("tau",), tmp_path, ("Pendulum-v1",), (1,), 80_000, ("g=5",))
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "| Pendulum-v1 | `--preset fast` | 100 (100) | 100 (100) | 1.5 (1.5) |",
         "| Pendulum-v1 | `--tau 0.005` | 5 (5) | 5 (5) | 1.5 (1.5) |",
