@@ -88,6 +88,7 @@ class Args:
     normalize_reward: bool = keyword(False)  # divide rewards by the running size of the discounted return
     action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
     noise_decay: Fraction = keyword(0.0)  # share of the exploration noise that goes, linearly, over the run
+    target_limit: NonNegative = keyword(0.0)  # clip the critics' target to plus or minus this; 0 means no limit
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
@@ -242,6 +243,8 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
     batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
     key, noise_key = jax.random.split(state.key)
     targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
+    if args.target_limit:  # so that an overestimate cannot feed on itself without end
+        targets = jnp.clip(targets, -args.target_limit, args.target_limit)
 
     def critic_step(carry: tuple, batch_and_target: tuple[Batch, jax.Array]) -> tuple[tuple, dict]:
         critics, critic_optimizer = carry

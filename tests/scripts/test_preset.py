@@ -181,6 +181,19 @@ def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
     assert grads["params"]["Dense_1"]["bias"] == pytest.approx(2 * 0.01 * 30)
 
 
+@pytest.mark.parametrize(
+    ("limit", "next_value", "target"), [(0, 100, 51), (5, 100, 5), (5, -100, -5), (5, 6, 4), (5, -8, -3)]
+)
+def test_the_critics_target_stays_within_its_limit(limit, next_value, target):
+    args = td3.Args(env_id="Pendulum-v1", gamma=0.5, target_limit=limit, hidden_sizes=(4,))
+    state = td3.init_state(args, td3.build_env(args))
+    for critic, value in zip([*state.critics, *state.critic_targets], [1, 1, next_value, next_value], strict=True):
+        critic["params"]["Dense_1"] = {"kernel": np.zeros((4, 1), np.float32), "bias": np.float32([value])}
+    obs, ones = np.ones((1, 5, 3), np.float32), np.ones((1, 5), np.float32)
+    _, metrics = td3.update(state, Batch(obs, ones[..., None], ones, obs, 0 * ones), 1e-3, args)
+    assert metrics["losses/qf1_loss"] == pytest.approx((1 - target) ** 2)
+
+
 def test_ppos_preset_gives_way_to_a_typed_flag():
     args = parse_args(ppo.Args, ppo.model_settings, words("--env-id Hopper-v4 --preset mujoco --num-envs 4"))
     assert dataclasses.asdict(args).items() >= (ppo.PRESETS["mujoco"] | {"num_envs": 4}).items()
