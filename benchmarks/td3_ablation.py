@@ -37,8 +37,8 @@ def main(
 ) -> None:
     if unknown := set(without) - PRESETS["fast"].keys():
         raise SystemExit(f"error: the preset does not set {unknown.pop()}; choose from {', '.join(PRESETS['fast'])}")
-    task = "" if total_timesteps == Args.total_timesteps else f" --total-timesteps {total_timesteps}"
-    task += " ".join([" --env-kwargs", *env_kwargs]) if env_kwargs else ""
+    task = "" if total_timesteps == Args.total_timesteps else " " + spell("total_timesteps", total_timesteps)
+    task += " " + spell("env_kwargs", env_kwargs) if env_kwargs else ""
     variants = ["", *(spell(name, getattr(Args(), name)) for name in without)]
     for seed, env_id, flags in product(seeds, envs, variants):
         record_fast(out, env_id, seed, flags + task)
