@@ -53,6 +53,7 @@ PRESETS = {
         "noise_decay": 0.75,
         "normalize_reward": True,
         "action_penalty": 1e-4,
+        "clip_target": True,
     }
 }
 CLEANRL_NETWORKS = {"hidden_sizes": (256, 256), "critic_activation": "relu"}
@@ -88,7 +89,7 @@ class Args:
     normalize_reward: bool = keyword(False)  # divide rewards by the running size of the discounted return
     action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
     noise_decay: Fraction = keyword(0.0)  # share of the exploration noise that goes, linearly, over the run
-    target_limit: NonNegative = keyword(0.0)  # clip the critics' target to plus or minus this; 0 means no limit
+    clip_target: bool = keyword(False)  # keep the critics' target within the values that the rewards so far allow
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
@@ -157,6 +158,7 @@ class State(NamedTuple):
     obs_moments: Moments | None = None
     returns: jax.Array | None = None  # G: the discounted return of each env's episode so far
     return_stats: tuple[Moments, jax.Array] | None = None  # G's moments, and the largest |G|
+    value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
 
 
 def init_state(args: Args, env: Episodes) -> State:
@@ -175,6 +177,7 @@ def init_state(args: Args, env: Episodes) -> State:
         obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
         returns=jnp.zeros(args.num_envs) if args.normalize_reward else None,
         return_stats=(init_moments(()), jnp.zeros(())) if args.normalize_reward else None,
+        value_limit=jnp.zeros(()) if args.clip_target else None,
     )
 
 
@@ -210,6 +213,12 @@ def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.A
     return batch.reward + args.gamma * (1 - batch.terminated) * jnp.minimum(next_q1, next_q2)
 
 
+def widen_limit(limit: Any, batch: Batch, args: Args) -> jax.Array:
+    """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
+    horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)
+    return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
+
+
 def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) -> tuple[jax.Array, dict]:
     """The sum of both critics' mean squared errors. Values and `target` have shape (batch,)."""
     q1, q2 = (q_value(critic, batch.obs, batch.action, args) for critic in critics)
@@ -239,12 +248,15 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: An
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
+    if args.clip_target:
+        state = state._replace(value_limit=widen_limit(state.value_limit, batches, args))
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
     batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
     key, noise_key = jax.random.split(state.key)
     targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
-    if args.target_limit:  # so that an overestimate cannot feed on itself without end
-        targets = jnp.clip(targets, -args.target_limit, args.target_limit)
+    if args.clip_target:  # so that an overestimate cannot feed on itself without end
+        limit = state.value_limit / reward_unit(state)
+        targets = jnp.clip(targets, -limit, limit)
 
     def critic_step(carry: tuple, batch_and_target: tuple[Batch, jax.Array]) -> tuple[tuple, dict]:
         critics, critic_optimizer = carry

@@ -17,6 +17,7 @@ import td3_continuous_action_jax as td3
 from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.flags import parse_args
+from utils.normalize import Moments
 
 FAST = td3.PRESETS["fast"]
 
@@ -116,11 +117,11 @@ def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them(capsys)
 
 @pytest.mark.slow
 def test_a_run_of_an_earlier_preset_keeps_its_values_and_gains_no_new_flag():
-    earlier = "--preset fast --tau 0.05 --updates-per-step 0.25 --noise-decay 0 --no-anneal-lr"
+    earlier = "--preset fast --tau 0.05 --updates-per-step 0.25 --noise-decay 0 --no-clip-target --no-anneal-lr"
     call(TD3, SHORT[TD3], earlier, "--run-dir unbroken")
     call(TD3, SHORT[TD3], earlier, "--run-dir run --total-timesteps 200")
     config = json.loads(Path("run/config.json").read_text())
-    del config["args"]["noise_decay"]
+    del config["args"]["noise_decay"], config["args"]["clip_target"]
     Path("run/config.json").write_text(json.dumps(config))
 
     call(TD3, "--preset fast --resume --run-dir run --total-timesteps 300")
@@ -181,17 +182,41 @@ def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
     assert grads["params"]["Dense_1"]["bias"] == pytest.approx(2 * 0.01 * 30)
 
 
-@pytest.mark.parametrize(
-    ("limit", "next_value", "target"), [(0, 100, 51), (5, 100, 5), (5, -100, -5), (5, 6, 4), (5, -8, -3)]
-)
-def test_the_critics_target_stays_within_its_limit(limit, next_value, target):
-    args = td3.Args(env_id="Pendulum-v1", gamma=0.5, target_limit=limit, hidden_sizes=(4,))
-    state = td3.init_state(args, td3.build_env(args))
-    for critic, value in zip([*state.critics, *state.critic_targets], [1, 1, next_value, next_value], strict=True):
+def target_of(reward, next_value, args, terminated=0, **fields):
+    """The target that `update` fits, read from the loss of critics that answer -1000, and the state that follows."""
+    state = td3.init_state(args, td3.build_env(args))._replace(**fields)
+    for critic, value in zip([*state.critics, *state.critic_targets], [-1000] * 2 + [next_value] * 2, strict=True):
         critic["params"]["Dense_1"] = {"kernel": np.zeros((4, 1), np.float32), "bias": np.float32([value])}
     obs, ones = np.ones((1, 5, 3), np.float32), np.ones((1, 5), np.float32)
-    _, metrics = td3.update(state, Batch(obs, ones[..., None], ones, obs, 0 * ones), 1e-3, args)
-    assert metrics["losses/qf1_loss"] == pytest.approx((1 - target) ** 2)
+    state, metrics = td3.update(state, Batch(obs, ones[..., None], reward * ones, obs, terminated * ones), 1e-3, args)
+    return round(float(metrics["losses/qf1_loss"]) ** 0.5 - 1000, 2), state
+
+
+@pytest.mark.parametrize(
+    ("clip", "next_value", "target"), [(False, 100, 53), (True, 100, 6), (True, -100, -6), (True, 4, 5), (True, -8, -1)]
+)
+def test_the_critics_target_stays_within_what_a_reward_of_3_allows(clip, next_value, target):
+    args = td3.Args(env_id="Pendulum-v1", gamma=0.5, clip_target=clip, hidden_sizes=(4,))
+    assert target_of(3, next_value, args)[0] == target
+
+
+def test_the_limit_remembers_a_rare_reward_while_the_unit_changes():
+    args = td3.Args(env_id="Pendulum-v1", gamma=1.0, clip_target=True, normalize_reward=True, hidden_sizes=(4,))
+    target, state = target_of(100, 900, args, terminated=1, return_stats=(Moments(1.0, 0.0, 2.0**2), 1.0))
+    assert target == 100 / 2
+    later = {"value_limit": state.value_limit, "return_stats": (Moments(1.0, 0.0, 10.0**2), 1.0)}
+    assert target_of(0, 900, args, **later)[0] == 100 / 10
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 0.99, 1])
+@pytest.mark.parametrize("seed", range(5))
+def test_no_true_value_is_past_the_limit(seed, gamma):
+    rng = np.random.default_rng(seed)
+    reward, following = rng.normal(rng.normal(), rng.random(), 8) * (rng.random(8) < 0.9), rng.integers(8, size=8)
+    terminated = rng.choice([0, 0.01, 1] if gamma < 1 else [0.01, 1], 8)  # 0.01 is the discount of a second step
+    values = np.linalg.solve(np.eye(8) - gamma * (1 - terminated[:, None]) * np.eye(8)[following], reward)
+    limit = td3.widen_limit(0, Batch(None, None, reward, None, terminated), td3.Args(gamma=gamma))
+    assert abs(values).max() <= 1.0001 * limit < np.inf
 
 
 def test_ppos_preset_gives_way_to_a_typed_flag():
