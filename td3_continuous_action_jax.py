@@ -215,7 +215,7 @@ def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.A
 
 def widen_limit(limit: Any, batch: Batch, args: Args) -> jax.Array:
     """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
-    horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)
+    horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)  # finite even if gamma is 1
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
