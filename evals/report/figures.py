@@ -143,16 +143,16 @@ def draw_aggregates(means: dict[str, Estimate], comparisons: list[Comparison], l
     names = [
         [textwrap.fill(name, int(0.42 * CHARACTERS_PER_INCH * width)) for name, _ in rows] for rows in panels.values()
     ]
-    heights = [0.55 + len(own) * (0.22 + 0.13 * max(name.count("\n") for name in own)) for own in names]
-    figure = Figure((width, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)[:, 0]
-    for part, own, (title, rows) in zip(parts, names, panels.items(), strict=True):
-        axes, (values, lows, highs) = part.subplots(), np.array([estimate for _, estimate in rows]).T
+    heights = [len(own) * (0.22 + 0.13 * max(name.count("\n") for name in own)) for own in names]
+    figure = Figure((width, sum(heights) + 0.55 * len(panels)), layout="constrained")
+    column = figure.subplots(len(panels), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, own, (title, rows) in zip(column, names, panels.items(), strict=True):
+        values, lows, highs = np.array([estimate for _, estimate in rows]).T
         if title.startswith("Probability"):
             axes.axvline(0.5, color="grey", linewidth=0.8)
         axes.hlines(range(len(values)), lows, highs, linewidth=5, alpha=0.35)
         axes.plot(values, range(len(values)), "o", markersize=4)
         axes.set_yticks(range(len(values)), own)
         axes.set(xlim=(-0.03, 1.03), ylim=(len(values) - 0.5, -0.5))
-        part.supxlabel(title + ", 95% interval" * bool(np.isfinite(lows).any()), fontsize="medium", x=0.98, ha="right")
+        axes.set_xlabel(title + ", 95% interval" * bool(np.isfinite(lows).any()), loc="right")
     save(figure, stem)

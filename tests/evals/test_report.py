@@ -229,6 +229,24 @@ def test_the_figure_has_the_users_names_order_band_and_width(band, lines, areas,
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf and b"/MediaBox [ 0 0 234 " in pdf  # 3.25 inches
 
 
+@pytest.mark.parametrize("width", [3.25, 6.75])
+def test_the_aggregates_panels_line_up_and_no_label_is_cut(width, monkeypatch):
+    for seed in range(1, 6):
+        for env in ("A-v0", "B-v0"):
+            for gain, name in enumerate(("short", "a-name-that-is-long-enough-to-wrap")):
+                fake_run(f"{env}/{name}/{seed}", seed + gain, seed, env, every=100, exp_name=name)
+    drawn, save = [], figures.save
+    monkeypatch.setattr(figures, "save", lambda figure, stem: (drawn.append(figure), save(figure, stem)))
+    call(REPORT, "runs --out report --width", width)
+    figure = drawn[-1]
+    figure.draw_without_rendering()
+    upper, lower = figure.axes
+    assert upper.bbox.intervalx == pytest.approx(lower.bbox.intervalx)
+    for axes in figure.axes:
+        for label in (axes.xaxis.label, *axes.get_yticklabels()):
+            assert all(figure.bbox.contains(*corner) for corner in label.get_window_extent().corners())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("variants", "seeds"), [(2, 500), (1000, 1)])
 def test_a_large_report_is_short_and_small(variants, seeds):
