@@ -6,10 +6,11 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from driving import ROOT
 
 import envs  # noqa: F401 (registers the probes)
 import td3_continuous_action_jax as td3
-from benchmarks import racing, td3_ablation, td3_race, td3_rival
+from benchmarks import racing, sac_speed, td3_ablation, td3_race, td3_rival
 from benchmarks.cleanrl import OldEndings
 from utils.flags import parse_args
 from utils.folder import write_json
@@ -118,3 +119,8 @@ def test_sbx_logs_the_envs_own_returns_though_it_normalises():
     curve = read_curve(Path("runs/sbx"), "charts/episodic_return")
     assert (len(curve.values), curve.steps[-1]) == (32, 6400)
     assert curve.values.max() < -300
+
+
+def test_hybrid_sac_races_with_the_flags_that_its_page_gives():
+    page = (ROOT / "docs/hybrid-sac.md").read_text(encoding="utf-8").replace("\\\n", "")
+    assert ["./run", "hybrid_sac_goal.py", *sac_speed.QUICK.split()] in [line.split() for line in page.splitlines()]

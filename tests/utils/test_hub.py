@@ -143,3 +143,12 @@ def test_a_rate_limit_on_the_login_check_stops_no_run(hub):
 def test_a_token_that_cannot_upload_is_refused_before_training(token, status, said, hub):
     hub.token, hub.whoami_status = token, status
     assert said in run(TD3, SHORT[TD3], "--upload-model", env=hub.env, code=1) and not Path("runs").exists()
+
+
+def test_a_resume_uploads_as_its_run_did_unless_told_not_to(hub):
+    run(TD3, SHORT[TD3], BRIEF, "--upload-model --run-dir run", env=hub.env)
+    run(TD3, "--resume --run-dir run --total-timesteps 310", env=hub.env)
+    uploaded = dict(hub.files)
+    assert json.loads(uploaded["results.json"])["global_step"] == 310
+    run(TD3, "--resume --run-dir run --total-timesteps 320 --no-upload-model", env=hub.env)
+    assert results("run")["global_step"] == 320 and hub.files == uploaded
