@@ -90,6 +90,7 @@ class Args:
     action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
     noise_decay: Fraction = keyword(0.0)  # share of the exploration noise that goes, linearly, over the run
     clip_target: bool = keyword(False)  # keep the critics' target within the values that the rewards so far allow
+    average_critics: bool = keyword(False)  # the actor climbs the mean of both critics, not the first alone
 
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
@@ -233,11 +234,15 @@ def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) ->
     return loss1 + loss2, metrics
 
 
-def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args) -> jax.Array:
+def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args, twin: Params = None) -> jax.Array:
     """-Q_1(s, pi(s)), whose gradient is the deterministic policy gradient. The penalty keeps tanh from going flat."""
     output = policy_action(actor, batch.obs, args, squash=False)
     penalty = args.action_penalty and args.action_penalty * jnp.mean(output**2)
-    return -jnp.mean(q_value(critic, batch.obs, nn.tanh(output), args)) + penalty
+    action = nn.tanh(output)
+    value = q_value(critic, batch.obs, action, args)
+    if twin is not None:  # (Q_1 + Q_2) / 2, as in TD7: one critic's error is then harder to exploit
+        value = (value + q_value(twin, batch.obs, action, args)) / 2
+    return -jnp.mean(value) + penalty
 
 
 def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: Any) -> tuple[Params, optax.OptState]:
@@ -268,7 +273,8 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
     last_batch, metrics = jax.tree.map(lambda stack: stack[-1], (batches, metrics))
     metrics["charts/mean_value"] *= reward_unit(state)
 
-    metrics["losses/actor_loss"], grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args)
+    twin = critics[1] if args.average_critics else None
+    loss, grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args, twin)
     actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate)
 
     state = state._replace(
@@ -280,7 +286,7 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
         critic_optimizer=critic_optimizer,
         key=key,
     )
-    return state, metrics
+    return state, metrics | {"losses/actor_loss": loss}
 
 
 def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:

@@ -62,7 +62,7 @@ TRAINING_FLAGS = frozenset(
 TRAINING_GROUPS = [
     {"policy_noise", "noise_clip", "exploration_noise", "n_step", "normalize_reward", "action_penalty"}
     | {"noise_decay"},
-    {"noise_decay", "clip_target"},  # apart, so that the first release's script still has most of the group above
+    {"noise_decay", "clip_target", "average_critics"},  # apart, so that the first release has most of the group above
     {"target_network_frequency", "policy_lr", "q_lr", "alpha_lr", "alpha", "autotune", "ent_c", "ent_d"}
     | {"weights_init", "bias_init", "torch_deterministic", "equal_weights", "max_alpha", "alpha_d", "policy_steps"},
     {"num_steps", "update_epochs", "num_minibatches", "max_grad_norm", "gae_lambda", "norm_adv", "clip_coef"}

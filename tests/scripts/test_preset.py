@@ -121,7 +121,7 @@ def test_a_run_of_an_earlier_preset_keeps_its_values_and_gains_no_new_flag():
     call(TD3, SHORT[TD3], earlier, "--run-dir unbroken")
     call(TD3, SHORT[TD3], earlier, "--run-dir run --total-timesteps 200")
     config = json.loads(Path("run/config.json").read_text())
-    del config["args"]["noise_decay"], config["args"]["clip_target"]
+    del config["args"]["noise_decay"], config["args"]["clip_target"], config["args"]["average_critics"]
     Path("run/config.json").write_text(json.dumps(config))
 
     call(TD3, "--preset fast --resume --run-dir run --total-timesteps 300")
@@ -180,6 +180,20 @@ def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
     batch = Batch(np.ones((5, 3), np.float32), *[None] * 4)
     grads = jax.grad(td3.actor_loss)(state.actor, state.critics[0], batch, args)
     assert grads["params"]["Dense_1"]["bias"] == pytest.approx(2 * 0.01 * 30)
+
+
+@pytest.mark.parametrize(("average", "value", "direction"), [(False, 10, 1), (True, 15, -1)])
+def test_the_actor_climbs_the_first_critic_or_the_mean_of_both(average, value, direction):
+    args = td3.Args(env_id="Pendulum-v1", average_critics=average, hidden_sizes=(1,))
+    state = td3.init_state(args, td3.build_env(args))
+    state.actor["params"]["Dense_1"] = {"kernel": np.zeros((1, 1), np.float32), "bias": np.float32([0])}
+    for critic, slope, height in zip(state.critics, [1, -3], [10, 20], strict=True):  # Q = slope * action + height
+        critic["params"]["Dense_0"] = {"kernel": np.float32([[0], [0], [0], [slope]]), "bias": np.float32([height])}
+        critic["params"]["Dense_1"] = {"kernel": np.float32([[1]]), "bias": np.float32([0])}
+    obs, ones = np.ones((1, 5, 3), np.float32), np.ones((1, 5), np.float32)
+    state, metrics = td3.update(state, Batch(obs, ones[..., None], ones, obs, ones), 1e-5, args)
+    assert metrics["losses/actor_loss"] == pytest.approx(-value, abs=0.01)
+    assert np.sign(state.actor["params"]["Dense_1"]["bias"]) == direction
 
 
 def target_of(reward, next_value, args, terminated=0, **fields):
