@@ -31,7 +31,7 @@ BUGS = {
     "actions too small": Bug("return nn.tanh(output)", "return 0.5 * nn.tanh(output)", "scale or offset"),
     "actions too large": Bug("envs.step(actions)", "envs.step(2 * actions)", "scale or offset"),
     "actions offset": Bug("envs.step(actions)", "envs.step(actions + 0.5)", "scale or offset"),
-    "actor descends": Bug("return -jnp.mean(q_value(", "return jnp.mean(q_value(", "lowest value"),
+    "actor descends": Bug("return -jnp.mean(value)", "return jnp.mean(value)", "lowest value"),
     "targets never move": Bug(
         "optax.incremental_update(critics, state.critic_targets, args.tau)", "state.critic_targets", "never move"
     ),
