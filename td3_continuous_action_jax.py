@@ -54,6 +54,7 @@ PRESETS = {
         "normalize_reward": True,
         "action_penalty": 1e-4,
         "clip_target": True,
+        "average_critics": True,
     }
 }
 CLEANRL_NETWORKS = {"hidden_sizes": (256, 256), "critic_activation": "relu"}

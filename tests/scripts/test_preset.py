@@ -118,6 +118,7 @@ def test_a_run_whose_config_lacks_the_presets_flags_resumes_without_them(capsys)
 @pytest.mark.slow
 def test_a_run_of_an_earlier_preset_keeps_its_values_and_gains_no_new_flag():
     earlier = "--preset fast --tau 0.05 --updates-per-step 0.25 --noise-decay 0 --no-clip-target --no-anneal-lr"
+    earlier += " --no-average-critics"
     call(TD3, SHORT[TD3], earlier, "--run-dir unbroken")
     call(TD3, SHORT[TD3], earlier, "--run-dir run --total-timesteps 200")
     config = json.loads(Path("run/config.json").read_text())
