@@ -1,5 +1,6 @@
 """How the preset's benchmarks turn a kept curve into the published figures."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from driving import ROOT
 
 import envs  # noqa: F401 (registers the probes)
 import td3_continuous_action_jax as td3
-from benchmarks import racing, sac_speed, td3_ablation, td3_race, td3_rival
+from benchmarks import racing, sac_speed, td3_ablation, td3_gpu, td3_race, td3_rival
 from benchmarks.cleanrl import OldEndings
 from utils.flags import parse_args
 from utils.folder import write_json
@@ -119,6 +120,28 @@ def test_sbx_logs_the_envs_own_returns_though_it_normalises():
     curve = read_curve(Path("runs/sbx"), "charts/episodic_return")
     assert (len(curve.values), curve.steps[-1]) == (32, 6400)
     assert curve.values.max() < -300
+
+
+SLOW_TO_START = """
+import pathlib, time
+from utils.run.events import EventLog
+(run_dir := pathlib.Path("runs/x")).mkdir(parents=True)
+log = EventLog(run_dir, 0, {})
+for step, seconds in [(500, 0), (1100, 3), (1200, 2)]:
+    time.sleep(seconds)
+    log.scalars(step, {"charts/SPS": 1})
+"""
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_names_its_device_and_compares_steady_rates(capsys):
+    Path("td3.py").write_text(SLOW_TO_START)
+    td3_gpu.main(Path("td3.py"), cores=1, steps=200, rounds=1)
+    printed = capsys.readouterr().out
+    theirs, defaults, preset = map(float, re.findall(r"(\d+) steps/s", printed))
+    ratios = [float(ratio) for ratio in re.findall(r"([\d.]+)x", printed)]
+    assert "JAX: cpu" in printed and theirs == pytest.approx(50, rel=0.2)
+    assert ratios == pytest.approx([defaults / theirs, preset / theirs], rel=0.1)
 
 
 def test_hybrid_sac_races_with_the_flags_that_its_page_gives():
