@@ -10,9 +10,10 @@ from pathlib import Path
 import tyro
 
 from benchmarks.racing import FAST, TD3
-from benchmarks.timing import alternate, run_on_cores, training_rate
+from benchmarks.td3_speed import hopper_rate
+from benchmarks.timing import alternate, run_on_cores
 
-WARM_UP, SETTLING = 500, 500
+SETTLING = 500
 PRESET_LONGER_BY = 8  # its steps are quicker, so it needs more of them to be timed as well
 
 
@@ -22,14 +23,11 @@ def main(cleanrl: Path, cores: int = 2, steps: int = 3000, rounds: int = 3) -> N
     device = run_on_cores(["-c", "import jax; print(jax.devices()[0].device_kind, jax.__version__)"], cores)
     print(f"{cores} core(s); device and JAX: {device.strip()}")
 
-    def rate(command: list[object], timed_steps: int) -> float:
-        length = ["--learning-starts", WARM_UP, "--total-timesteps", WARM_UP + SETTLING + timed_steps]
-        return training_rate([*command, "--env-id", "Hopper-v4", *length], cores, WARM_UP + SETTLING)
-
+    rate = partial(hopper_rate, cores=cores, settling=SETTLING)
     contenders = {
-        "CleanRL": partial(rate, ["-m", "benchmarks.cleanrl", cleanrl.absolute()], steps),
-        "the defaults": partial(rate, [TD3, "--eval-episodes", 0], steps),
-        "--preset fast --num-envs 8": partial(rate, [*FAST, "--eval-episodes", 0], PRESET_LONGER_BY * steps),
+        "CleanRL": partial(rate, ["-m", "benchmarks.cleanrl", cleanrl.absolute()], steps=steps),
+        "the defaults": partial(rate, [TD3, "--eval-episodes", 0], steps=steps),
+        "--preset fast --num-envs 8": partial(rate, [*FAST, "--eval-episodes", 0], steps=PRESET_LONGER_BY * steps),
     }
     theirs, defaults, preset = alternate(contenders, rounds).values()
     print(f"the defaults are {defaults / theirs:.2f}x CleanRL, and the preset {preset / theirs:.2f}x")

@@ -21,17 +21,21 @@ def ceiling(cores: int) -> float:
     return float(run_on_cores(["-m", "benchmarks.products"], cores)) / OPERATIONS_PER_STEP
 
 
+def hopper_rate(command: list[object], cores: int, steps: int, settling: int = SETTLING) -> float:
+    """Steps per second over `steps` steps, which follow the warm-up and `settling` more."""
+    flags = ["--env-id", "Hopper-v4", "--learning-starts", WARM_UP, "--total-timesteps", WARM_UP + settling + steps]
+    return training_rate(command + flags, cores, WARM_UP + settling)
+
+
 def main(cleanrl: Path | None = None, cores: tuple[int, ...] = (1, 2), steps: int = 1500, rounds: int = 3) -> None:
     """Time each contender for `steps` steps, `rounds` times in turn, on each number of `cores`."""
     commands: dict[str, list[object]] = {OURS: [ROOT / "td3_continuous_action_jax.py", "--eval-episodes", 1]}
     commands |= {"CleanRL": ["-m", "benchmarks.cleanrl", cleanrl.absolute()]} if cleanrl else {}
     commands |= {name: ["-m", "benchmarks.td3_peer", "--library", name] for name in ("sbx", "stable_baselines3")}
-    flags = ["--env-id", "Hopper-v4", "--learning-starts", WARM_UP, "--total-timesteps", WARM_UP + SETTLING + steps]
     for count in cores:
         print(f"on {count} core(s)")
         contenders: dict[str, Callable[[], float]] = {
-            name: partial(training_rate, command + flags, count, WARM_UP + SETTLING)
-            for name, command in commands.items()
+            name: partial(hopper_rate, command, count, steps) for name, command in commands.items()
         }
         rates = alternate(contenders | {CEILING: partial(ceiling, count)}, rounds)
         print(", ".join(f"{rates[OURS] / rate:.2f}x {name}" for name, rate in rates.items() if name != OURS))
