@@ -29,6 +29,7 @@ from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed, k
 from utils.run import Run
 from utils.run.tags import describe, is_goal, log_goals
 from utils.run_flags import settings_of
+from wrappers.benchmarks import with_normalization
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 from wrappers.mixed import Layout, mixed_wrappers
 from wrappers.vector import make_envs
@@ -65,6 +66,7 @@ class Args:
     num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
     workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     action_mask: bool = keyword(True, formerly=False)  # obey an action_mask in the env's info or Dict observation
+    mask_method: bool = keyword(True, formerly=False)  # where there is none, obey the env's action_masks()
     total_timesteps: PositiveInt = 150_000  # env steps to train for
     learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
     buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
@@ -73,7 +75,7 @@ class Args:
     gamma: Fraction = 0.95  # discount per step
     reward_scale: Positive | None = None  # factor on the critics' rewards; it overrules the next flag
     normalize_reward: bool = keyword(True, formerly=False)  # divide rewards by a running measure of their size
-    normalize_obs: bool = keyword(False, formerly=False)  # standardise observations by their running mean and variance
+    normalize_obs: bool | None = keyword(None, formerly=False)  # standardise observations; by default not benchmarks'
     tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
     target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
     policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take their steps
@@ -108,6 +110,7 @@ class Args:
     init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
+    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
     eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
     capture_video: bool = False  # film the first episode of each evaluation
@@ -115,13 +118,14 @@ class Args:
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "cleanRL"  # the wandb project
     wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
+    hf_public: bool = keyword(False)  # make that repository public
     hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """An action is one row, [*k, *u]: the choice in each discrete part, then all parameters in [-1, 1]."""
-    view = partial(mixed_wrappers, masked=args.action_mask)
+    view = partial(mixed_wrappers, masked=args.action_mask, mask_method=args.mask_method)
     return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, view, wrappers=args.wrappers)
 
 
@@ -341,6 +345,7 @@ def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
     if args.log_std_min > args.log_std_max:
         raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
+    args = with_normalization(args, model_settings)
     evaluator = Evaluator(args, build_env, greedy)
     envs = make_envs(args, build_env, first_seed=args.seed)
     state = init_state(args, envs.first)
@@ -354,12 +359,13 @@ def train(args: Args) -> dict[str, Any]:
     print(envs.first.get_wrapper_attr("reading")())
     tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
 
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device)) as run:
+    run = Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device), scheduled=args.anneal_lr)
+    with envs, run:
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=TorchGenerators(), tally=tally)
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs = envs.current_obs
             if args.normalize_obs:
-                state.actor.normalize.take_in(obs)
+                state.actor.normalize.observe(obs, earlier=buffer.observations)
 
             if step <= args.learning_starts and not args.init_from:
                 actions = state.actor.layout.uniform(obs, rng)

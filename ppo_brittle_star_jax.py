@@ -26,7 +26,7 @@ from utils.errors import UserError, plain_errors, warn
 from utils.flags import parse_args, saved_args, with_presets
 from utils.folder import has_checkpoint
 from utils.models import read_settings, restore_appendix, restore_model, to_bytes
-from utils.normalize import Moments, init_moments, normalize, update_moments
+from utils.normalize import Moments, init_moments, normalize, observe, on_host, update_moments
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
 from utils.run.tags import RolloutCharts
@@ -94,6 +94,7 @@ class Args:
     init_from: str | None = None  # start from the networks and env of this run or model file
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
+    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     record_gait: str | None = keyword(None)  # with --evaluate: write the star's steps to this .csv file, and draw them
@@ -105,7 +106,8 @@ class Args:
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "cleanRL"  # the wandb project
     wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
+    hf_public: bool = keyword(False)  # make that repository public
     hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
@@ -261,13 +263,13 @@ def ppo_loss(networks: tuple[Params, Params], batch: Samples, args: Args) -> tup
     }
 
 
+@on_host("obs_moments", "return_moments")
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
+def learn(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """GAE, then every pass over the rollout. The losses returned are the means of the last pass."""
     reward_unit: Any = 1.0
     if state.return_moments is not None:
-        moments = update_moments(state.return_moments, rollout.discounted_return)
-        state, reward_unit = state._replace(return_moments=moments), jnp.sqrt(moments.variance + 1e-8)
+        reward_unit = jnp.sqrt(state.return_moments.variance + 1e-8)
         rollout = rollout._replace(reward=jnp.clip(rollout.reward / reward_unit, -10, 10))
     obs, next_obs = normalize(state.obs_moments, rollout.obs), normalize(state.obs_moments, rollout.next_obs)
     value = state_value(state.critic, obs, args)
@@ -296,9 +298,17 @@ def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> 
 
     no_metrics = jax.tree.map(jnp.zeros_like, ppo_loss((state.actor, state.critic), samples, args)[1])
     state, metrics, epochs = jax.lax.while_loop(goes_on, epoch, (state, no_metrics, 0))
-    if state.obs_moments is not None:  # last, so that acting and learning saw the same inputs
-        state = state._replace(obs_moments=update_moments(state.obs_moments, rollout.obs))
     return state, metrics | {"charts/epochs": epochs, "charts/mean_value": value.mean() * reward_unit}
+
+
+def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
+    """`learn`, between the updates of the two normalisers."""
+    if state.return_moments is not None:
+        state = state._replace(return_moments=update_moments(state.return_moments, rollout.discounted_return))
+    state, metrics = learn(state, rollout, learning_rate, args)
+    if state.obs_moments is not None:  # last, so that acting and learning saw the same inputs
+        state = state._replace(obs_moments=observe(state.obs_moments, rollout.obs))
+    return state, metrics
 
 
 @partial(jax.jit, static_argnames="args")
@@ -339,10 +349,14 @@ def train(args: Args) -> dict[str, Any]:
         if state.return_moments and not state.return_moments.samples:
             warn(f"{args.init_from} lacks the unit of its critic's values, so the critic must first adapt to a new one")
 
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator) as run:
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, scheduled=args.anneal_lr) as run:
         steps_done, state = run.restore(
             state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
         )
+        if steps_done:  # a resume that had to start a new episode has cut the old one
+            newest = (steps_done // args.num_envs - 1) % args.num_steps
+            cut = (rollout.next_obs[newest] != envs.current_obs).any(-1)
+            rollout.truncated[newest, cut], discounted_return[cut] = True, 0
         charts = RolloutCharts(run, steps_done, finished)
         for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
             obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))

@@ -29,10 +29,11 @@ from utils.errors import plain_errors, warn
 from utils.flags import parse_args, saved_args, with_presets
 from utils.folder import has_checkpoint
 from utils.models import read_model, read_settings, restore_appendix, restore_model, to_bytes
-from utils.normalize import Moments, init_moments, normalize, update_moments, warn_if_badly_scaled
+from utils.normalize import Moments, init_moments, normalize, observe, on_host, update_moments, warn_if_badly_scaled
 from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
 from utils.run import Run
 from utils.run_flags import settings_of
+from wrappers.benchmarks import with_normalization
 from wrappers.make import Episodes, Policy, make_env, unwrap_policy
 from wrappers.vector import make_envs
 
@@ -82,7 +83,7 @@ class Args:
     exploration_noise: NonNegative = 0.1  # standard deviation of the noise on actions taken, in the same unit
     learning_starts: Count = 25_000  # env steps of warm-up, with uniform actions and no updates
     policy_frequency: PositiveInt = 2  # critic steps per actor step: the paper's d
-    normalize_obs: bool = False  # standardise observations by their running mean and variance
+    normalize_obs: bool | None = None  # standardise observations; by default on, except for benchmark envs
     hidden_sizes: tuple[PositiveInt, ...] = (256, 256)  # widths of the layers in every network
     critic_activation: Literal["relu", "silu"] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
@@ -101,6 +102,7 @@ class Args:
     init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
+    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
@@ -110,7 +112,8 @@ class Args:
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "cleanRL"  # the wandb project
     wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
+    hf_public: bool = keyword(False)  # make that repository public
     hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
@@ -158,8 +161,8 @@ class State(NamedTuple):
     critic_optimizer: optax.OptState
     key: jax.Array
     obs_moments: Moments | None = None
-    returns: jax.Array | None = None  # G: the discounted return of each env's episode so far
-    return_stats: tuple[Moments, jax.Array] | None = None  # G's moments, and the largest |G|
+    returns: np.ndarray | None = None  # G: the discounted return of each env's episode so far
+    return_stats: tuple[Moments, np.ndarray] | None = None  # G's moments, and the largest |G|
     value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
 
 
@@ -177,8 +180,8 @@ def init_state(args: Args, env: Episodes) -> State:
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,
         obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
-        returns=jnp.zeros(args.num_envs) if args.normalize_reward else None,
-        return_stats=(init_moments(()), jnp.zeros(())) if args.normalize_reward else None,
+        returns=np.zeros(args.num_envs) if args.normalize_reward else None,
+        return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
     )
 
@@ -192,10 +195,9 @@ def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> An
     return Critic(args).apply(critic, obs, action)
 
 
-@partial(jax.jit, static_argnames="args")
-def track_returns(returns: jax.Array, stats: Any, reward: np.ndarray, ended: np.ndarray, args: Args) -> tuple:
+def track_returns(returns: Any, stats: Any, reward: np.ndarray, ended: np.ndarray, args: Args) -> tuple:
     returns, (moments, largest) = args.gamma * returns + reward, stats
-    return jnp.where(ended, 0, returns), (update_moments(moments, returns), jnp.maximum(largest, abs(returns).max()))
+    return np.where(ended, 0, returns), (update_moments(moments, returns), np.maximum(largest, abs(returns).max()))
 
 
 def reward_unit(state: State) -> Any:
@@ -251,6 +253,7 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: An
     return optax.apply_updates(params, updates), optimizer
 
 
+@on_host("obs_moments", "returns", "return_stats")
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
@@ -321,6 +324,7 @@ def updates_by(step: int, args: Args) -> int:
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
+    args = with_normalization(args, model_settings)
     evaluator = Evaluator(args, build_env, greedy)
     envs = make_envs(args, build_env, first_seed=args.seed)
     buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
@@ -331,13 +335,14 @@ def train(args: Args) -> dict[str, Any]:
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
 
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator) as run:
+    scheduled = args.anneal_lr or args.noise_decay > 0
+    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, scheduled=scheduled) as run:
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng)
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs, action_shape = envs.current_obs, (args.num_envs, envs.action_size)
             progress = (step - 1) / args.total_timesteps
-            if args.normalize_obs:
-                state = state._replace(obs_moments=update_moments(state.obs_moments, obs))
+            if state.obs_moments is not None:
+                state = state._replace(obs_moments=observe(state.obs_moments, obs, earlier=buffer["obs"]))
 
             if step <= args.learning_starts and not args.init_from:
                 actions = rng.uniform(-1, 1, action_shape)

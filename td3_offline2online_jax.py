@@ -94,6 +94,7 @@ class Args:
     init_from: str | None = None  # start from this run folder's offline result, or from this model file
     evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
     export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
+    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
     record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
     record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
     eval_frequency: Count = 5000  # steps between greedy evaluations; 0 evaluates only at the hand-over and at the end
@@ -103,7 +104,8 @@ class Args:
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "cleanRL"  # the wandb project
     wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a public Hugging Face repository
+    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
+    hf_public: bool = keyword(False)  # make that repository public
     hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
 
 
@@ -266,6 +268,7 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: An
 def critic_step(state: State, batch: Batch, next_value: jax.Array, args: Args) -> tuple[State, dict]:
     grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics, batch, next_value, args)
     critics, optimizer = adam_step(state.critics, grads, state.critic_optimizer, args.critic_lr)
+    metrics["charts/mean_value"] /= state.reward_scale  # in the env's unit
     return state._replace(critics=critics, critic_optimizer=optimizer), metrics
 
 
@@ -363,7 +366,8 @@ def train(args: Args) -> dict[str, Any]:
         state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know
     state = state._replace(reward_scale=jnp.float32(args.reward_scale or state.reward_scale))
 
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, offline_steps=args.offline_steps) as run:
+    to_model, scheduled = partial(save_model, args=args), args.decay_speed > 0
+    with envs, Run(args, __file__, to_model, evaluator, offline_steps=args.offline_steps, scheduled=scheduled) as run:
         steps_done, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
         print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
         while steps_done < args.offline_steps:

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 import tyro
 
-from evals.report import intervals
+from evals import intervals
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
@@ -18,7 +18,7 @@ def two_peaks(failures: float) -> Draw:
 
 
 SHAPES: dict[str, Draw] = {"normal": lambda rng, size: rng.normal(size=size)}
-SHAPES |= {f"{share:.0%} of seeds fail": two_peaks(share) for share in (0.5, 0.3)}
+SHAPES |= {f"{share:.0%} of seeds fail": two_peaks(share) for share in (0.5, 0.3, 0.1)}
 
 
 def simulate(draw: Draw, seeds: int, envs: int, trials: int) -> dict[str, float]:
@@ -26,13 +26,13 @@ def simulate(draw: Draw, seeds: int, envs: int, trials: int) -> dict[str, float]
     rng, levels, gain = np.random.default_rng(0), 0.5 * np.arange(envs)[:, None], 1.0
     many, others = draw(rng, (2, envs, 100_000)) + levels
     middle, chance = intervals.interquartile_mean(list(many)).value, np.mean(many + gain > others)
-    right = defaultdict(list)
+    median, right = np.median(many[0]), defaultdict(list)
     for _ in range(trials):
         first, second = draw(rng, (2, envs, seeds)) + levels
         alike, p_value = intervals.probability_of_improvement(first, second)
         right["verdict on equals"].append(intervals.verdict(alike, p_value) == "not shown")
         for name, estimate, truth in (
-            ("mean", intervals.mean(first[0]), many[0].mean()),
+            ("median", intervals.median(first[0]), median),
             ("interquartile mean", intervals.interquartile_mean(first), middle),
             ("improvement on an equal", alike, 0.5),
             ("improvement on a worse", intervals.probability_of_improvement(first + gain, second)[0], chance),
@@ -43,7 +43,7 @@ def simulate(draw: Draw, seeds: int, envs: int, trials: int) -> dict[str, float]
 
 
 def main(trials: int = 2000) -> None:
-    for shape, envs, seeds in product(SHAPES, (1, 4), (3, 5, 10)):
+    for shape, envs, seeds in product(SHAPES, (1, 4), (3, 6, 10, 30)):
         shares = simulate(SHAPES[shape], seeds, envs, trials)
         print(f"{shape}, {envs} env(s), {seeds} seeds:", ", ".join(f"{name} {x:.1%}" for name, x in shares.items()))
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from envs.brittle_star.damage import KINDS
-from utils.errors import UserError
 
 OWN_KEYS = ("damage", "damaged_arm", "damage_chance", "segments_per_arm")  # `damage_step` stays as given
 
@@ -33,24 +32,23 @@ def cases(args: Any, arms: tuple[int, ...]) -> Iterator[tuple[str, int | None, A
 
 def print_damage_table(args: Any, arms: tuple[int, ...], play: Callable[[Any], list[dict[str, Any]]]) -> None:
     """`play(args)` gives each episode's last `info`. Every row has the same seeds, and so the same targets."""
-    from scipy.stats import sem, t
+    from evals.intervals import median
 
-    if args.eval_episodes < 2:
-        raise UserError("--damage-table needs --eval-episodes 2 or more, for its intervals")
     rows: list[dict[str, Any]] = []
     for kind, arm, flags in cases(args, arms):
         infos = play(flags)
         returns = [info["episode"]["r"] for info in infos]
-        mean, margin = fmean(returns), t.ppf(0.975, len(returns) - 1) * sem(returns)
+        mean, (middle, *bounds) = fmean(returns), median(np.array(returns))
+        interval = None if np.isnan(bounds).any() else bounds
         arrived = sum(info.get("is_success", 0) for info in infos)
         if not rows:
-            print(
-                "| Damage | Arm | Mean return | 95% interval | Share of intact | Arrived |\n|---|---|---|---|---|---|"
-            )
-        rows.append({"damage": kind, "arm": arm, "mean_return": mean, "interval": [mean - margin, mean + margin]})
+            print("| Damage | Arm | Mean return | Median | Its 95% interval | Share of intact | Arrived |")
+            print("|---" * 7 + "|")
+        rows.append({"damage": kind, "arm": arm, "mean_return": mean, "median": middle, "interval": interval})
         rows[-1] |= {"arrived": arrived, "returns": returns}
         share = f"{mean / rows[0]['mean_return']:.0%}" if rows[0]["mean_return"] > 0 else ""
-        cells = [kind, "" if arm is None else arm, f"{mean:.3g}", f"{mean - margin:.3g} to {mean + margin:.3g}", share]
+        cells = [kind, "" if arm is None else arm, f"{mean:.3g}", f"{middle:.3g}"]
+        cells += [" to ".join(f"{end:.3g}" for end in interval or ()), share]
         cells += [f"{arrived} of {len(infos)}" if "is_success" in infos[0] else ""]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
     intact = {key: rows[0][key] for key in ("mean_return", "returns")}

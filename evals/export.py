@@ -16,10 +16,11 @@ from gymnasium import spaces
 
 from envs.logged import LoggedSpaces
 from utils import folder
-from utils.errors import UserError, require_extra, warn
+from utils.errors import UserError, require_extra
 from wrappers.episodes import Episodes
 from wrappers.layers import layers
 from wrappers.make import Policy
+from wrappers.mixed import MASK, ActionMask
 from wrappers.spaces import FreshObservation, flatten, leaves, names_in
 from wrappers.unwrap import MappedPolicy
 
@@ -34,12 +35,19 @@ def check_export(path: Path) -> None:
         raise UserError(f"--export takes a file name that ends in .onnx, not {path}")
 
 
-def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None) -> None:
+def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None, without_wrappers: bool = False) -> None:
     """`policy` is the script's `greedy`. It is traced by JAX, unless there is a `torch_policy` for batches."""
     inside = list(takewhile(_fits_in_graph, layers(env.env, above=env.plain)))
     edge = inside[-1].env
-    outside = [type(layer).__name__ for layer in layers(edge, above=env.plain) if type(layer) is not FreshObservation]
-    seen = _observations(env, edge, policy, inside)
+    left_out = [layer for layer in layers(edge, above=env.plain) if type(layer) is not FreshObservation]
+    wrappers = left_out[isinstance(edge, ActionMask) :]  # the mask just becomes part of the file's input
+    seen, are_idle = _observations(env, edge, policy, inside, wrappers)
+    outside = [] if are_idle else [type(layer).__name__ for layer in wrappers]
+    if outside and not without_wrappers:
+        raise UserError(
+            f"these wrappers change observations or actions, and cannot go into the graph: {', '.join(outside)}. "
+            "For a file that needs them around it, add --export-without-wrappers"
+        )
     batch = np.array([flatten(edge.observation_space, obs) for obs in seen])
     reference = MappedPolicy(policy, inside)
     expected = np.array([_flat(edge.action_space, reference(obs)) for obs in seen])
@@ -72,24 +80,49 @@ def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None) 
         path.parent.mkdir(parents=True, exist_ok=True)
     folder.write_bytes(path, content)
     if outside:
-        warn(
-            f"these wrappers cannot go into the graph: {', '.join(outside)}. The file takes the observations that they "
-            "give, and its actions must go through them"
-        )
+        print(f"the file takes the observations of {', '.join(outside)}, and its actions must go through the same")
+    if isinstance(edge, ActionMask):
+        print(f"each of its observations ends with the env's {MASK}")
     print(f"exported {path}: {INPUT} (batch, {batch.shape[1]}) to {' and '.join(outputs)}")
     print(f"under onnxruntime it is within {difference:.1g} of the policy, on {len(batch)} observations")
 
 
-def _observations(env: Episodes, edge: gym.Env, policy: Policy, inside: list[Any]) -> list[Any]:
-    """From the policy's own episodes, or from within the log's range."""
+class Spy(gym.Wrapper):
+    """Notes every number that passes it."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.numbers: list[float] = []
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.numbers += flatten(self.observation_space, obs).tolist()
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        self.numbers += _flat(self.action_space, action).tolist()
+        obs, *rest = self.env.step(action)
+        self.numbers += flatten(self.observation_space, obs).tolist()
+        return obs, *rest
+
+
+def _observations(
+    env: Episodes, edge: gym.Env, policy: Policy, inside: list[Any], wrappers: list[Any]
+) -> tuple[list[Any], bool]:
+    """From the policy's own episodes, or from within the log's range. Also whether `wrappers` changed nothing."""
     if isinstance(env.unwrapped, LoggedSpaces):
-        return [edge.observation_space.sample() for _ in range(TRIALS)]
-    tap, play = FreshObservation(edge), MappedPolicy(policy, inside)
+        return [edge.observation_space.sample() for _ in range(TRIALS)], not wrappers
+    tap, play, spies = FreshObservation(edge), MappedPolicy(policy, inside), []
+    for outer in (layers(tap, above=wrappers[0])[-1], wrappers[-1]) if wrappers else ():
+        outer.env = Spy(outer.env)
+        spies.append(outer.env)
     seen = [tap.reset(seed=0)[0]]
     while len(seen) < TRIALS:
         obs, _, terminated, truncated, _ = tap.step(play(seen[-1]))
         seen.append(tap.reset()[0] if terminated or truncated else obs)
-    return seen
+    # One that is made to map them may do so only in states that these episodes missed.
+    maps = any(isinstance(layer, gym.ObservationWrapper | gym.ActionWrapper) for layer in wrappers)
+    return seen, not spies or (not maps and spies[0].numbers == spies[1].numbers)
 
 
 def _fits_in_graph(layer: Any) -> bool:
@@ -133,7 +166,8 @@ def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: l
 
 def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
     own = {
-        key: [] if outside else list(getattr(edge.unwrapped, key, ())) for key in ("observation_names", "action_names")
+        key: [] if outside or isinstance(edge, ActionMask) else list(getattr(edge.unwrapped, key, ()))
+        for key in ("observation_names", "action_names")
     }
     named = [(".".join(map(str, ("action", *path))), leaf) for path, leaf in _in_order(edge.action_space)]
     action_names = [each for name, leaf in named for each in names_in(leaf, name, one_hot=False)]

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import submitit  # noqa: F401 (importing it closes the log handlers, and within a test also what pytest captures)
 
 from utils.errors import warn_once
 

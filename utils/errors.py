@@ -21,6 +21,10 @@ class EnvFault(UserError):
     """The env breaks Gymnasium's interface. If that shows at a run's first step, the run leaves no folder."""
 
 
+class UnfitWrapper(UserError):
+    """A saved policy could not work with this wrapper. A new run that finds one leaves no folder."""
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Around `main`: turn a `UserError` into one line and a non-zero exit."""

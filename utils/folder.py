@@ -16,7 +16,7 @@ from utils.run_flags import run_flags
 
 FORMAT_VERSION = 2
 CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.npz", ".lock"
-OFFLINE_RESULT = "offline_result.cleanrl_model"
+OFFLINE_RESULT, UPLOAD_OWED = "offline_result.cleanrl_model", ".upload-owed"
 
 
 def safe_name(text: str) -> str:
@@ -56,8 +56,12 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def as_json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, default=str) + "\n").encode()
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_bytes(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
+    write_bytes(path, as_json(content))
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

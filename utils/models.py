@@ -65,7 +65,8 @@ def _is_spoilt_copy(content: bytes, checkpoint: Path) -> bool:
 def to_bytes(model: Any) -> bytes:
     if isinstance(model, list) and isinstance(model[0], dict) and "env_id" in model[0]:
         model = [with_format(model[0]), *model[1:]]
-    return serialization.to_bytes(jax.tree.map(lambda leaf: leaf, model))  # mapping the tree sorts its keys
+    model = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, model)
+    return serialization.to_bytes(model)  # mapping the tree has sorted its keys
 
 
 def read_model(path: str | Path) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def read_settings(path: str | Path, names: Sequence[str], otherwise: dict[str, A
     settings = model.get("0")
     if not (isinstance(settings, dict) and settings.keys() >= set(names)):
         raise UserError(f"{path} is not a model of this script: it lacks the settings {', '.join(names)}")
-    return {name: _with_tuples(value) for name, value in settings.items()}
+    return {name: with_tuples(value) for name, value in settings.items()}
 
 
 def restore_model(path: str | Path, like: Any, has_settings: bool | None = None) -> Any:
@@ -127,15 +128,19 @@ def restore_appendix(path: str | Path, like: Any) -> Any:
 
 def _restore(path: str | Path, saved: dict[str, Any], like: Any) -> Any:
     check_fit(path, named_leaves(saved), named_leaves(serialization.to_state_dict(like)))
-    return jax.tree.map(jnp.array, serialization.from_state_dict(like, saved))
+
+    def placed(leaf: Any, value: Any) -> Any:
+        return jnp.array(value) if isinstance(leaf, jax.Array) else np.array(value, np.asarray(leaf).dtype)
+
+    return jax.tree.map(placed, like, serialization.from_state_dict(like, saved))
 
 
 def _has_settings(model: dict[str, Any]) -> bool:
     return isinstance(model.get("0"), dict) and "env_id" in model["0"]
 
 
-def _with_tuples(value: Any) -> Any:
+def with_tuples(value: Any) -> Any:
     """Flax stores a tuple as a dict with the keys "0", "1" and so on."""
     if isinstance(value, dict) and all(key.isdecimal() for key in value):
-        return tuple(_with_tuples(value[key]) for key in sorted(value, key=int))
+        return tuple(with_tuples(value[key]) for key in sorted(value, key=int))
     return value

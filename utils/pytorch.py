@@ -18,6 +18,7 @@ from utils.buffer import Batch, check_memory
 from utils.errors import UserError
 from utils.flags.env_arguments import with_format
 from utils.models import check_fit, model_bytes
+from utils.normalize import CLIP, Moments, init_moments, observe, update_moments
 from utils.run_flags import run_flags
 
 
@@ -65,31 +66,31 @@ class Standardize(torch.nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.samples, self.mean, self.variance = 0.0, np.zeros(size), np.ones(size)
+        self.moments = init_moments((size,))
         self.lowest, self.highest = np.full(size, np.inf), np.full(size, -np.inf)
 
     def take_in(self, batch: np.ndarray) -> None:
-        values = batch.reshape(-1, self.mean.size).astype(np.float64)
-        self.samples += len(values)
-        share, shift = len(values) / self.samples, values.sum(0) / len(values) - self.mean
+        values = batch.reshape(-1, self.lowest.size)
         self.lowest, self.highest = np.minimum(self.lowest, values.min(0)), np.maximum(self.highest, values.max(0))
-        self.mean = self.mean + share * shift
-        spread = np.square(values - self.mean).sum(0) / self.samples
-        self.variance = (1 - share) * (self.variance + (share * shift) ** 2) + spread
+        self.moments = update_moments(self.moments, values)
+
+    def observe(self, obs: np.ndarray, earlier: np.ndarray) -> None:
+        self.moments = observe(self.moments, obs, earlier)
 
     def root_mean_square(self) -> float:
-        return float(np.sqrt((self.variance + self.mean**2).mean()))
+        return float(np.sqrt((self.moments.variance + self.moments.mean**2).mean()))
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        spread = np.sqrt(self.variance) + 1e-6 * np.abs(self.mean) + 1e-12
-        return ((values - values.new_tensor(self.mean)) / values.new_tensor(spread)).clamp(-10, 10)
+        _, mean, variance = self.moments
+        spread = np.sqrt(variance) + 1e-6 * np.abs(mean) + 1e-12
+        return ((values - values.new_tensor(mean)) / values.new_tensor(spread)).clamp(-CLIP, CLIP)
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([[self.samples], self.mean, self.variance, self.lowest, self.highest]))
+        return torch.from_numpy(np.hstack([*self.moments, self.lowest, self.highest]))
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self.samples = state[0].item()
-        self.mean, self.variance, self.lowest, self.highest = state[1:].cpu().numpy().reshape(4, -1)
+        mean, variance, self.lowest, self.highest = state[1:].cpu().numpy().reshape(4, -1)
+        self.moments = Moments(state[0].item(), mean, variance)
 
 
 class TorchGenerators:

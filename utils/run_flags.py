@@ -25,6 +25,7 @@ DEFAULTS: dict[str, Any] = {
     "init_from": None,
     "evaluate": None,
     "export": None,
+    "export_without_wrappers": False,
     "record_dataset": None,
     "record_noise": 0.0,
     "record_gait": None,
@@ -37,6 +38,7 @@ DEFAULTS: dict[str, Any] = {
     "wandb_project_name": "cleanRL",
     "wandb_entity": None,
     "upload_model": False,
+    "hf_public": False,
     "hf_entity": "",
     "cuda": True,
     "torch_deterministic": True,
@@ -50,8 +52,10 @@ STEERING_FLAGS = frozenset(
     {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_frequency", "run_dir", "resume", "evaluate"}
     | {"track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "upload_model", "hf_entity"}
     | {"cuda", "compile", "threads", "workers", "backend", "download_dataset", "record_dataset", "record_noise"}
-    | {"export", "record_gait", "damage_table"}
+    | {"export", "export_without_wrappers", "record_gait", "damage_table", "hf_public"}
 )
+# These act in the user's name, so they are never read from a file.
+OUTWARD_FLAGS = ("track", "upload_model", "hf_public", "hf_entity")
 
 # These shape what a run learns, but not what its weights mean. Any other flag, such as a copy's own, may.
 TRAINING_FLAGS = frozenset(
@@ -82,6 +86,13 @@ def run_flags(args: Any) -> Any:
     if not isinstance(flags["wrappers"], tuple | list):  # an older copy's own flag of that name
         flags["wrappers"] = ()
     return SimpleNamespace(**flags)
+
+
+def outward_flags(args: Any) -> list[str]:
+    """Those that are on, as a command must repeat them."""
+    flags = run_flags(args)
+    switches = [f"--{name.replace('_', '-')}" for name in OUTWARD_FLAGS if getattr(flags, name) is True]
+    return switches + ["--hf-entity", flags.hf_entity] * bool(flags.hf_entity and flags.upload_model)
 
 
 def model_flags(names: Collection[str]) -> list[str]:

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+SUCCESS_KEYS = ("success", "is_success")
+FLAWS = ("cut_episodes", "failed_episodes")  # of an evaluation
+
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     """The entries of an `info` that are single finite numbers. True counts as 1."""
@@ -19,10 +22,29 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     return numbers
 
 
+def follow_success(so_far: dict[str, float], info: Mapping[Any, Any]) -> None:
+    """Take in a step: `success` holds if it ever did, as in Meta-World, and `is_success` as it was last given."""
+    if "success" in info or "is_success" in info:
+        for key, value in numbers_in({key: info.get(key) for key in SUCCESS_KEYS}).items():
+            so_far[key] = max(value, so_far.get(key, value)) if key == "success" else value
+
+
+def yes_or_no(info: Mapping[Any, Any]) -> list[str]:
+    """The entries that say whether something happened. In an episode that lacks one, it did not."""
+    is_bool = {str(key): type(value) is bool or getattr(value, "dtype", 0) == "bool" for key, value in info.items()}
+    return [key for key in numbers_in(info) if is_bool[key] or key in SUCCESS_KEYS]
+
+
 def summarize(last_infos: Sequence[Mapping[str, Any]]) -> tuple[list[float], dict[str, float]]:
-    """Each episode's return, and the means: of the return, and of each number in the episodes' last `info`."""
+    """Each episode's return, and the means: of the return, and of each number in the episodes' last `info`.
+
+    Any episodes that were cut, or that failed and were replaced, are counted beside them.
+    """
     returns = [info["episode"]["r"] for info in last_infos]
-    numbers = [numbers_in(info) for info in last_infos]
+    no = {key: 0.0 for info in last_infos for key in yes_or_no(info)}
+    numbers = [no | numbers_in(info) for info in last_infos]
     keys = sorted({key for episode in numbers for key in episode})
     means = {key: fmean(episode[key] for episode in numbers if key in episode) for key in keys}
-    return returns, means | {"mean_return": fmean(returns)}
+    flaws = {key: sum(info["episode"].get(key, 0) for info in last_infos) for key in FLAWS}
+    flaws["cut_at"] = max(info["episode"]["l"] * info["episode"].get("cut_episodes", 0) for info in last_infos)
+    return returns, means | {"mean_return": fmean(returns)} | {key: count for key, count in flaws.items() if count}

@@ -14,9 +14,11 @@ from tqdm import tqdm
 from utils.archive import has_state_dict
 from utils.errors import EnvFault, NotFiniteError, UserError, warn_once
 from utils.generators import GlobalGenerators, set_state, state_of
+from utils.scores import follow_success
 from wrappers.faults import name_old_interface
 from wrappers.layers import (
     fingerprints,
+    is_foreign,
     layers,
     load_wrapper_states,
     may_draw_globally,
@@ -70,6 +72,8 @@ class Episodes(gym.Wrapper):
         self.generators: AbstractContextManager = nullcontext()  # what the env takes for the global generators
         self.resets, self.is_closed = 0, False
         self.may_draw_globally = any(map(may_draw_globally, layers(env)))  # a swap costs more than a small env's step
+        # Others' code may make a new generator at each reset, from the clock unless it is given a seed.
+        self.seeds_every_reset, self.seeds = any(map(is_foreign, layers(env))), np.random.default_rng()
 
     @property
     def parts(self) -> dict[Any, slice]:
@@ -84,8 +88,13 @@ class Episodes(gym.Wrapper):
         return next(scaled, self.given.action_space)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        if seed is not None:
+            self.seeds = np.random.default_rng([seed, 1])  # not the stream that the env makes of it
+        elif self.seeds_every_reset:
+            seed = int(self.seeds.integers(2**31))
         with self.generators:
-            self.origin = {"seed": seed, "env": state_of(self.np_random), "global": GlobalGenerators.state_dict()}
+            self.origin: dict[str, Any] = {"seed": seed, "env": state_of(self.np_random)}
+            self.origin["global"] = GlobalGenerators.state_dict()
             # Before its first reset, a layer may have no state to give; building it anew gives that.
             self.origin |= {"layers": copy.deepcopy(self._states())} if self._needs_origin() else {}
             try:
@@ -96,6 +105,7 @@ class Episodes(gym.Wrapper):
         self.origin["first"] = not self.resets
         self.resets, self.actions = self.resets + 1, bytearray()
         self.episode_return, self.episode_length = 0.0, 0
+        self.success: dict[str, float] = {}
         check_finite("the env's observation", self.current_obs)
         return self.current_obs, info
 
@@ -120,6 +130,7 @@ class Episodes(gym.Wrapper):
 
         self.episode_return += reward
         self.episode_length += 1
+        follow_success(self.success, info)
         if terminated or truncated:
             info = self.last_info(info)
         return self.current_obs, reward, bool(terminated), bool(truncated), info
@@ -135,7 +146,7 @@ class Episodes(gym.Wrapper):
     def last_info(self, info: dict[str, Any]) -> dict[str, Any]:
         """With the totals, and with copies of its arrays, which the env may write to again."""
         kept = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in info.items()}
-        return kept | self.totals()
+        return kept | self.success | self.totals()
 
     def totals(self) -> dict[str, Any]:
         totals: dict[str, Any] = {"episode": {"r": self.episode_return, "l": self.episode_length}}
@@ -148,12 +159,16 @@ class Episodes(gym.Wrapper):
         saved = {"obs": self.current_obs, "return": self.episode_return, "length": self.episode_length}
         with self.generators:
             saved |= {"generator": state_of(self.np_random), "global": GlobalGenerators.state_dict()}
-        saved |= self._states() | {"fingerprints": fingerprints(self.env)}
+        saved |= self._states() | {"fingerprints": fingerprints(self.env), "success": self.success}
+        saved |= {"seeds": state_of(self.seeds)} if self.seeds_every_reset else {}
         if self._needs_replay() and len(self.actions) == 4 * self.action_size * self.episode_length:
             saved |= {"origin": self.origin, "actions": np.frombuffer(bytes(self.actions), np.float32)}
         return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if "failures" in saved:
+            return self._start_anew(saved)
+        self.seeds_every_reset = "seeds" in saved  # an older run goes on as it began
         if saved["obs"].shape != self.current_obs.shape:
             raise UserError(
                 f"the checkpoint has {saved['obs'].size} observed numbers, but the env has {self.current_obs.size}"
@@ -162,7 +177,7 @@ class Episodes(gym.Wrapper):
         if "own" in saved and not self._forgotten(saved):
             problem = ""
             self.current_obs, self.episode_return, self.episode_length = saved["obs"], saved["return"], saved["length"]
-            self.origin = saved.get("origin", self.origin)
+            self.origin, self.success = saved.get("origin", self.origin), saved.get("success", {})
             self.actions = bytearray(saved["actions"].tobytes() if "actions" in saved else b"")
         elif "actions" in saved:
             problem = "" if self._replay(saved) else "replaying the unfinished episode gave another result"
@@ -185,6 +200,14 @@ class Episodes(gym.Wrapper):
             )
         elif "fingerprints" not in saved and "own" in saved and self._needs_replay():
             warn_once("format 1 saved nothing of the env's wrappers, so this resume is not exact if they remember")
+
+    def _start_anew(self, saved: dict[str, Any]) -> None:
+        """After a step that failed: the layers as they were last saved, and another seed, or it would fail again."""
+        seed = int(np.random.default_rng([self.origin["seed"] or 0, 2, saved["failures"]]).integers(2**31))
+        self._load_states(saved)
+        with self.generators:
+            GlobalGenerators.seed(seed)
+        self.reset(seed=seed)
 
     def _needs_replay(self) -> bool:
         return not self.saves_itself or any(map(may_remember, layers(self.env)[:-1]))
@@ -210,6 +233,8 @@ class Episodes(gym.Wrapper):
             self.set_wrapper_attr("_elapsed_steps", saved["length"])  # TimeLimit's count
         if "generator" in saved:
             set_state(self.np_random, saved["generator"])
+        if "seeds" in saved:
+            set_state(self.seeds, saved["seeds"])
         if "global" in saved:
             with self.generators:
                 GlobalGenerators.load_state_dict(saved["global"])

@@ -42,6 +42,11 @@ def named_wrappers(env: gym.Env) -> dict[str, Any]:
     return named
 
 
+def is_foreign(layer: Any) -> bool:
+    """Whether it is neither this project's nor Gymnasium's."""
+    return not type(layer).__module__.startswith(("wrappers.", "envs.", "gymnasium."))
+
+
 def may_remember(layer: Any) -> bool:
     """Whether a wrapper could hold something that is not saved."""
     is_ours = type(layer).__module__.startswith("wrappers.")

@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import gymnasium as gym
@@ -18,8 +18,9 @@ from utils.flags.env_arguments import parse_pairs, parse_wrapper
 from utils.generators import GlobalGenerators
 from utils.imports import import_module, wrapper_classes
 from wrappers.episodes import Episodes
-from wrappers.layers import layers
+from wrappers.layers import is_foreign, layers
 from wrappers.spaces import FlatObservation, FreshObservation, UnitAction, is_bounded
+from wrappers.trials import Tape
 from wrappers.unwrap import Policy as Policy
 from wrappers.unwrap import unwrap_policy as unwrap_policy
 
@@ -49,16 +50,23 @@ def make_env(
     with ExitStack() as on_failure:
         on_failure.callback(plain.close)
         plain.action_space.seed(seed)
-        given = FreshObservation(plain) if wraps else plain
-        for users_wrap in wraps:
-            given = users_wrap(given)
+        given = _wrapped(wraps, plain)
         given.action_space.seed(seed)
         env = Episodes(FlatObservation(_scaled(wrap(given), given)), reference_scores)
         env.plain, env.given = plain, given
+        own_wrap = [wrap] * any(map(is_foreign, layers(env, above=given)))
+        names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
+        if names or any(map(callable, wrappers)):
+            tape = Tape(plain, partial(_wrapped, wraps + own_wrap), " or ".join(names) or "a wrapper")
+            layers(env, above=plain)[-1].env, env.plain, env.given = tape, tape, given if wraps else tape
         env.action_space.seed(seed)
         env.reset(seed=seed)
         on_failure.pop_all()
     return env
+
+
+def _wrapped(wraps: Sequence[Wrap], plain: gym.Env) -> gym.Env:
+    return reduce(lambda env, wrap: wrap(env), wraps, FreshObservation(plain) if wraps else plain)
 
 
 def checked(env: gym.Env) -> Episodes:

@@ -15,7 +15,7 @@ from wrappers.goal import GoalObservation, ScaledState
 from wrappers.spaces import check_bounded, checked_reset, entries, leaves, parts_of, scaled_in_graph, unit_scaling
 
 MOST_PARTS, MOST_CHOICES = 100, 10_000
-MASK = "action_mask"
+MASK, METHOD = "action_mask", "action_masks"
 
 
 @dataclass(frozen=True)
@@ -167,10 +167,15 @@ def _numbers(mask: Any) -> list:
 
 
 class ActionMask(gym.Wrapper):
-    """Ends each observation with the allowed choices: the env's `action_mask`, or all where it gives none."""
+    """Ends each observation with the allowed choices: the env's `action_mask`, or all where it gives none.
 
-    def __init__(self, env: gym.Env, layout: Layout) -> None:
+    With `mask_method`, an env that has `action_masks()` is asked where it gives none.
+    """
+
+    def __init__(self, env: gym.Env, layout: Layout, mask_method: bool = False) -> None:
         super().__init__(env)
+        self.ask = env.get_wrapper_attr(METHOD) if mask_method and env.has_wrapper_attr(METHOD) else None
+        self.needs_mask = False  # for a loaded policy, which must not take a missing mask for a free choice
         self.starts, self.all_allowed = layout.starts, np.ones(sum(layout.parts), np.float32)
         self.is_observed = isinstance(env.observation_space, spaces.Dict) and MASK in env.observation_space.spaces
         self.reads_info = False  # until a mask has come that way
@@ -179,16 +184,23 @@ class ActionMask(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
-        return self.observation_with(obs, info or {}), info
+        return self.observation_with(obs, self._asked(info or {})), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return self.observation_with(obs, info or {}, terminated or truncated), reward, terminated, truncated, info
+        told = (info or {}) if terminated else self._asked(info or {})
+        return self.observation_with(obs, told, terminated or truncated), reward, terminated, truncated, info
+
+    def _asked(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {MASK: self.ask()} if self.ask and not self.is_observed and info.get(MASK) is None else info
 
     def observation_with(self, obs: Any, info: Mapping[str, Any] | None, ended: bool = False) -> dict[str, Any]:
-        if info is None and self.reads_info:
-            raise UserError(f"this env gives an {MASK} in its info, so call the policy as policy(obs, info=info)")
         mask = obs[MASK] if self.is_observed else (info or {}).get(MASK)
+        if mask is None and self.needs_mask:
+            raise UserError(
+                f"this policy needs the env's {MASK}, so call it as policy(obs, info=info), "
+                f'or with info={{"{MASK}": env.unwrapped.{METHOD}()}}'
+            )
         if mask is None:
             return {"observation": obs, MASK: self.all_allowed}
         self.reads_info = not self.is_observed
@@ -215,11 +227,11 @@ class ActionMask(gym.Wrapper):
         return graph
 
 
-def mixed_wrappers(env: gym.Env, masked: bool = False) -> gym.Env:
+def mixed_wrappers(env: gym.Env, masked: bool = False, mask_method: bool = False) -> gym.Env:
     """The `wrap` of `make_env` for any mix of choices and numbers. The wrapped env has a `layout`."""
     if isinstance(env.unwrapped, GoalEnv):
         env = GoalObservation(env)
     if env.has_wrapper_attr("nominal_low"):
         env = ScaledState(env)
     row = ActionRow(env)
-    return ActionRow(ActionMask(env, row.layout), masked=True) if masked and row.has_choices else row
+    return ActionRow(ActionMask(env, row.layout, mask_method), masked=True) if masked and row.has_choices else row

@@ -10,11 +10,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from utils.errors import UserError, warn_once
-from wrappers.episodes import Episodes
+from utils.errors import UserError
+from wrappers.episodes import Episodes, check_finite
 from wrappers.layers import layers
 from wrappers.mixed import MASK, ActionMask
 from wrappers.spaces import FlatObservation
+from wrappers.trials import Tape, refuse_simulator_reads
 
 Policy = Callable[[Any], Any]
 MAPPING_METHODS = {kind.step for kind in (gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)}
@@ -25,9 +26,24 @@ def unwrap_policy(policy: Policy, env: Episodes) -> Any:
 
     It also takes a batch, laid out as by a vector env, unless a wrapper remembers earlier steps.
     """
+
+    def guarded(obs: np.ndarray) -> Any:
+        check_finite("the observation", obs)
+        return policy(obs)
+
     stack = layers(env.env, above=env.plain)
-    env.close()
-    return MappedPolicy(policy, stack) if all(map(_only_maps, stack)) else RelayedPolicy(policy, stack)
+    with env:
+        if isinstance(env.plain, Tape):
+            refuse_simulator_reads(env.plain, env, policy)
+    return MappedPolicy(guarded, stack) if all(map(_only_maps, stack)) else RelayedPolicy(guarded, stack)
+
+
+def _expect_mask(stack: list[Any], info: dict | None) -> None:
+    """The mask must come from the caller, since the env under these wrappers is not the one that is being played."""
+    for layer in stack:
+        if isinstance(layer, ActionMask):
+            layer.needs_mask = layer.reads_info and (info is None or layer.ask is not None)
+            layer.ask = layer.ask and (lambda: None)
 
 
 def _only_maps(layer: gym.Wrapper) -> bool:
@@ -61,6 +77,7 @@ class MappedPolicy:
         return concatenate(plain.action_space, actions, batch)
 
     def _act(self, obs: Any, info: dict | None) -> Any:
+        _expect_mask(self.stack, info)
         for layer in reversed(self.stack):
             obs = layer.observation_with(obs, info) if isinstance(layer, ActionMask) else obs
             obs = layer.observation(obs) if isinstance(layer, gym.ObservationWrapper) else obs
@@ -84,11 +101,6 @@ class Relay(gym.Wrapper):
         super().__init__(env)
         self.sights: SimpleQueue[Any] = SimpleQueue()  # (obs, reward, info), or None when the episode is over
         self.actions: SimpleQueue[Any] = SimpleQueue()
-
-    @property
-    def unwrapped(self) -> Any:
-        warn_once("a wrapper reads the env itself, and under load_policy that is not the env which you step")
-        return self.env.unwrapped
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
         obs, _, info = self._wait()
@@ -127,8 +139,7 @@ class RelayedPolicy:
     def __call__(self, obs: Any, reward: float = 0.0, info: dict | None = None) -> Any:
         if (batch_size(self.relay.observation_space, obs) or 1) > 1:
             raise UserError("this policy's wrappers remember earlier steps, so it takes no batch; load one per env")
-        if info is None and any(getattr(layer, "reads_info", False) for layer in layers(self.outermost)):
-            warn_once(f"if the env itself gives the {MASK}, call the policy as policy(obs, info=info)")
+        _expect_mask(layers(self.outermost), info)
         if not self.episode:
             self.episode = threading.Thread(target=self.relay.play, args=(self.policy, self.outermost), daemon=True)
             self.episode.start()

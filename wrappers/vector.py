@@ -1,5 +1,6 @@
 """One env or many, stepped as one. An env that ends is reset within the same step."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from envs.machine import used_memory
-from utils.errors import UserError, warn
+from utils.errors import NotFiniteError, UserError, warn
 from utils.folder import has_checkpoint
 from utils.generators import GlobalGenerators, OwnGenerators
 from utils.memory import check_room, check_sizes
 from utils.run_flags import run_flags
 from wrappers.brittle_star import make_star_or_other as make_star_or_other  # released scripts import it from here
 from wrappers.episodes import Episodes, Steps
-from wrappers.faults import refuse_statistics
 from wrappers.layers import layers
 from wrappers.make import checked
+from wrappers.trials import Tape, refuse_learning, refuse_statistics
 from wrappers.workers import Workers
 
 ENVS_TO_WEIGH = 16  # their memory stands for that of the rest
@@ -29,6 +30,7 @@ class EnvList:
 
     def __init__(self, envs: list[Episodes]) -> None:
         self.envs = envs
+        self.tape = envs[0].plain if isinstance(envs[0].plain, Tape) else None  # until its wrappers have been tried
 
     @property
     def current_obs(self) -> np.ndarray:
@@ -42,6 +44,9 @@ class EnvList:
             if terminated or truncated:
                 last_infos[index] = info
                 env.reset()
+        if self.tape and self.tape.is_full:
+            refuse_learning(self.tape)
+            self.tape = None
         next_obs, rewards, terminations, truncations = map(np.array, zip(*rows, strict=True))
         return Steps(next_obs, rewards, terminations, truncations, last_infos)
 
@@ -49,6 +54,7 @@ class EnvList:
         return {"envs": [env.state_dict() for env in self.envs]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.tape = None  # a stored run goes on
         for env, state in zip(self.envs, saved["envs"], strict=True):
             env.load_state_dict(state)
 
@@ -66,21 +72,41 @@ class Envs:
         self.first, self._batch, self._is_closed = first, batch, False
         self.observation_space, self.action_space = first.observation_space, first.action_space  # of one env
         self.action_size = first.action_size
+        self.is_mid_step, self._failures = False, 0  # a step that raises or hangs leaves it in mid-step
+        self._last_saved: dict[str, Any] | None = None
 
     @property
     def current_obs(self) -> np.ndarray:
         return self._batch.current_obs
 
     def step(self, actions: np.ndarray) -> Steps:
-        return self._batch.step(actions)
+        self.is_mid_step = True
+        try:
+            steps = self._batch.step(actions)
+        except NotFiniteError:
+            self.is_mid_step = bool(np.isfinite(actions).all())  # or else the fault is the policy's
+            raise
+        self.is_mid_step = False
+        return steps
 
     def state_dict(self) -> dict[str, Any]:
-        return self._batch.state_dict()
+        if self.is_mid_step:  # the simulator cannot be asked
+            return (self._last_saved or {"envs": None}) | {"failures": self._failures + 1, "mid_step": True}
+        self._last_saved = copy.deepcopy(self._batch.state_dict())
+        return self._last_saved | {"failures": self._failures}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved = saved if "envs" in saved else {"envs": [saved]}  # format 1's lone env
-        if isinstance(saved["envs"], list) == isinstance(self._batch, EnvList | Workers):
-            self._batch.load_state_dict(saved)
+        self._last_saved, self._failures = copy.deepcopy(saved), saved.get("failures", 0)
+        is_list = isinstance(self._batch, EnvList | Workers)
+        if self._last_saved.pop("mid_step", False):
+            print("the run stopped in the middle of an env's step, so new episodes start")
+            if is_list:
+                states = saved["envs"] if isinstance(saved["envs"], list) else [{}] * len(self.current_obs)
+                saved = {"envs": [state | {"failures": self._failures} for state in states]}
+        if isinstance(saved["envs"], list) == is_list:
+            if saved["envs"]:
+                self._batch.load_state_dict(saved)
         else:
             warn("the env's wrappers have changed, so new episodes start and this resume is not exact")
 
@@ -111,7 +137,7 @@ def make_envs(args: Any, build_env: Callable[[Any], Episodes], first_seed: int |
         first = on_failure.enter_context(_build(build_env, args, seeds[0]))
         check_sizes(args, first.current_obs.size, first.action_size)
         if not has_checkpoint(args):
-            refuse_statistics(first, added=layers(first.given, above=first.plain))
+            refuse_statistics(first)
         # A layer may know a faster way to step many such envs. It closes `first` if it does.
         offers = (layer.faster_batch(first, flags, seeds) for layer in layers(first) if hasattr(layer, "faster_batch"))
         batch = next(filter(None, offers), None)

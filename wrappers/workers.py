@@ -144,9 +144,7 @@ class Workers:
             multiprocessing.connection.wait([process.sentinel for process in self.pool.processes], SECONDS_WHEN_BUSY)
             time.sleep(0.1)  # its pipes close just before its exit code is there
             codes = ", ".join(str(process.exitcode) for process in self.pool.processes if not process.is_alive())
-            raise UserError(
-                f"a worker died (exit code {codes}); --resume continues from the last checkpoint"
-            ) from error
+            raise UserError(f"a worker died (exit code {codes})") from error
         self.is_busy = False
         for reply in replies:
             if isinstance(reply, Exception):

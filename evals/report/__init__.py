@@ -13,24 +13,32 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from utils import folder
 from utils.commands import Parser
 from utils.errors import UserError, importing_extra, plain_errors, warn
 from utils.run.events import markdown_text
 
 with importing_extra("experiments"):
-    from evals.report import comparison, figures, intervals
-    from evals.report.comparison import Comparison, Group
-    from evals.report.runs import collect, printable
+    from evals import intervals
+    from evals.report import comparison, figures
+    from evals.report.comparison import Comparison, Group, marked, missing_runs
+    from evals.report.out_folder import replacing_own
+    from evals.report.runs import NEVER_LOGGED, collect, printable
     from evals.report.tables import Table, as_columns, as_latex, as_markdown, number, write_csv
 
 MOST_ROWS, MOST_NOTES = 40, 20  # that are printed
 WIDTHS = {"column": 3.25, "page": 6.75}  # inches, as in a paper of two columns
 
 
-def interval(estimate: intervals.Estimate, needed: int) -> list[str]:
+def interval(estimate: intervals.Estimate, needed: int, missing: int) -> list[str]:
+    lacking = f"none: {missing} missing" if missing else f"too few seeds: needs {needed}"
     ends = f"{number(estimate.low)} to {number(estimate.high)}"
-    return [number(estimate.value), f"too few seeds: needs {needed}" if math.isnan(estimate.low) else ends]
+    return [number(estimate.value), lacking if missing or math.isnan(estimate.low) else ends]
+
+
+def averages(group: Group) -> list[str]:
+    """The mean, the median, and the median's interval."""
+    mean = number(fmean(group.scores) if len(group.scores) else math.nan)
+    return [mean, *interval(intervals.median(group.scores), intervals.FEWEST_RUNS, group.missing)]
 
 
 def extremes(group: Group) -> str:
@@ -42,53 +50,64 @@ def left_out(group: Group) -> str:
     return unfinished * bool(group.unfinished)
 
 
+def greedy_return(group: Group) -> str:
+    kept = [run for run in group.counted if run.greedy is not None]
+    cut = sum(bool(run.remark) for run in group.counted if run.greedy is None)
+    cells = [number(fmean(run.greedy or 0 for run in kept)), kept[0].remark] if kept else []
+    return ", ".join(filter(None, [*cells, f"{cut} cut or failed, left out" * bool(cut)]))
+
+
 def final_table(groups: list[Group]) -> Table:
-    table: Table = [["env", "variant", "seeds", "final score", "95% interval", "greedy return", "range", "unfinished"]]
+    table: Table = [["env", "variant", "seeds", "final score", "median", "its 95% interval", "greedy return"]]
+    table[0] += ["range", "unfinished"]
     for group in groups:
-        greedy = [run.greedy for run in group.counted if run.greedy is not None]
         unscored = len(group.counted) - len(group.scores)
         seeds = f"{len(group.scores)}" + f", and {unscored} with no final score" * bool(unscored)
-        score = interval(intervals.mean(group.scores), intervals.FEWEST_RUNS)
-        table.append(
-            [
-                group.env,
-                group.label,
-                seeds,
-                *score,
-                number(fmean(greedy)) if greedy else "",
-                extremes(group),
-                left_out(group),
-            ]
-        )
+        cells = [seeds, *averages(group), greedy_return(group), extremes(group), left_out(group)]
+        table.append([group.env, group.label, *cells])
     return table
 
 
 def paper_table(groups: list[Group]) -> Table:
-    has_intervals = all(len(group.scores) >= intervals.FEWEST_RUNS for group in groups)
-    table: Table = [["Env", "Variant", "Seeds", "Mean", "95% interval" if has_intervals else "Range"]]
+    has_intervals = all(len(group.scores) >= intervals.FEWEST_RUNS and not group.missing for group in groups)
+    table: Table = [
+        ["Env", "Variant", "Seeds", "Mean", *(["Median", "Its 95% interval"] if has_intervals else ["Range"])]
+    ]
     for group in groups:
-        mean, ends = interval(intervals.mean(group.scores), intervals.FEWEST_RUNS)
-        seeds = f"{len(group.scores)}" + f" of {len(group.counted)}" * (len(group.scores) < len(group.counted))
-        name = figures.plain(group.label) + " (unfinished)" * (not group.counted[0].finished)
-        table.append([group.env, name, seeds, mean, ends if has_intervals else extremes(group)])
+        mean, *median = averages(group)
+        seeds = f"{len(group.scores)}" + f" of {len(group.runs)}" * (len(group.scores) < len(group.runs))
+        name = figures.plain(group.label)
+        name = marked(name, group.missing) if group.counted[0].finished else f"{name} (unfinished)"
+        table.append([group.env, name, seeds, mean, *(median if has_intervals else [extremes(group)])])
     return table
 
 
 def run_rows(groups: list[Group]) -> Iterator[list[Any]]:
     yield ["env", "variant", "seed", "finished", "last_step", "final_score", "greedy_return", "folder", "remark"]
     for group in groups:
-        for run in {run.path: run for run in group.counted + group.unfinished}.values():
+        for run in group.runs:
             scores = int(run.curve.steps.max(initial=0)), run.score, run.greedy
-            yield [group.env, group.label, run.seed, run.finished, *scores, str(run.path), run.fault]
+            yield [group.env, group.label, run.seed, run.finished, *scores, str(run.path), run.fault or run.remark]
 
 
 def curve_rows(groups: list[Group], by_time: bool, window: float) -> Iterator[list[Any]]:
-    yield ["env", "variant", "seconds" if by_time else "step", "mean", "low", "high", "lowest_seed", "highest_seed"]
+    columns = ["mean", "low", "high", "lowest_seed", "highest_seed", "median", "missing_runs"]
+    yield ["env", "variant", "seconds" if by_time else "step", *columns]
     for group in groups:
         x, values = comparison.aligned_curves(group.counted, by_time, window)
-        mean, margin = intervals.mean_and_margin(values)
-        for row in zip(x, mean, mean - margin, mean + margin, values.min(0), values.max(0), strict=True):
-            yield [group.env, group.label, *row]
+        median, low, high = comparison.central_curve(group, values)
+        for row in zip(x, values.mean(0), low, high, values.min(0), values.max(0), median, strict=True):
+            yield [group.env, group.label, *row, group.missing]
+
+
+def aggregate_rows(
+    groups: list[Group], means: dict[str, intervals.Estimate], pairs: list[Comparison]
+) -> Iterator[list]:
+    yield ["statistic", "variant", "against", "value", "low", "high", "missing_runs"]
+    for label, estimate in means.items():
+        yield ["interquartile mean", label, "", *estimate, missing_runs(groups, label)]
+    for each in pairs:
+        yield ["probability of improvement", each.variant, each.against, *each.improvement, each.missing]
 
 
 def verdict_rows(comparisons: list[Comparison]) -> Iterator[list[Any]]:
@@ -104,17 +123,17 @@ def sections_of(
     final = "the last value" if metric.startswith("eval/") else "the mean over the last tenth of the steps"
     sections = {f"A final score is {final} of {metric}. All runs are in scores.csv.": final_table(groups)}
     if means:
-        needed = math.ceil(intervals.FEWEST_RUNS / len(envs))
+        needed = math.ceil(intervals.FEWEST_TO_POOL / len(envs))
         sections[f"Across {', '.join(envs)}, with each env's worst final score as 0 and its best as 1."] = [
             ["variant", "interquartile mean", "95% interval"],
-            *([label, *interval(estimate, needed)] for label, estimate in means.items()),
+            *([label, *interval(estimate, needed, missing_runs(groups, label))] for label, estimate in means.items()),
         ]
     if pairs:
         caption = "Does a run of the variant tend to beat one of the other, on the envs that they share?"
         caption += f" The verdicts allow for {len(pairs)} comparisons, and are all in verdicts.csv." * (len(pairs) > 1)
         sections[caption] = [["variant", "against", "probability", "95% interval", "verdict"]]
         for each in sorted(pairs, key=lambda each: each.verdict == "not shown"):
-            chance = interval(each.improvement, intervals.FEWEST_TO_COMPARE)
+            chance = interval(each.improvement, intervals.FEWEST_TO_COMPARE, each.missing)
             verdict = each.verdict + f" ({each.reason})" * bool(each.reason)
             sections[caption].append([each.variant, each.against, *chance, verdict])
     for table in sections.values():
@@ -139,7 +158,7 @@ def report(
         warn(printable(note))
     if notes[MOST_NOTES:]:
         warn(f"and {len(notes) - MOST_NOTES} more such runs, which report.md lists")
-    if not records:
+    if not any(len(run.curve.steps) or run.fault != NEVER_LOGGED for run in records):
         raise UserError(f"no run under {', '.join(map(str, roots))} has logged {metric}")
     given = {printable(name): variant for variant, name in names}
     of_baseline = comparison.find_variant(records, given.get(baseline, baseline)) if baseline else None
@@ -154,7 +173,7 @@ def report(
     if not baseline and len(scores) > comparison.ALL_PAIRS_UP_TO:
         baseline = next(iter(scores))
         warn(f"each variant is compared with the first, {baseline}; --baseline VARIANT names another")
-    envs, means = comparison.interquartile_means(scores) if len(groups) > 1 else ([], {})
+    envs, means = comparison.interquartile_means(groups, scores) if len(groups) > 1 else ([], {})
     if len(scores) > 1 and not means:
         warn("no env has runs of every variant, so there is no interquartile mean; --ignore FLAG merges variants")
     pairs = comparison.compare(groups, scores, baseline)
@@ -168,26 +187,20 @@ def report(
     if look.band == "interval" and min(len(group.counted) for group in groups) < intervals.FEWEST_RUNS:
         warn(f"a curve's interval needs {intervals.FEWEST_RUNS} seeds; for fewer, there are --band range and seeds")
 
-    with folder.writing(out, "choose another --out"):
-        out.mkdir(parents=True, exist_ok=True)
-        write_csv(out / "scores.csv", run_rows(groups))
-        write_csv(out / "curves.csv", curve_rows(groups, by_time, look.window(metric)))
-        write_csv(out / "verdicts.csv", verdict_rows(pairs))
-        (out / "table.tex").write_text(as_latex(paper_table(groups), text_columns=2), encoding="utf-8")
-        figures.draw_curves(groups, drawn, metric, by_time, look, out / "curves")
+    with replacing_own(out) as new:
+        write_csv(new / "scores.csv", run_rows(groups))
+        write_csv(new / "curves.csv", curve_rows(groups, by_time, look.window(metric)))
+        write_csv(new / "verdicts.csv", verdict_rows(pairs))
+        (new / "table.tex").write_text(as_latex(paper_table(groups), text_columns=2), encoding="utf-8")
+        figures.draw_curves(groups, drawn, metric, by_time, look, new / "curves")
         page = ["# Report", "![Learning curves](curves.png)"]
         page += [part for caption, table in sections.items() for part in (markdown_text(caption), as_markdown(table))]
         if means or pairs:
-            figures.draw_aggregates(means, pairs, look, out / "aggregate")
-            rows = [["interquartile mean", label, "", *estimate] for label, estimate in means.items()]
-            rows += [["probability of improvement", each.variant, each.against, *each.improvement] for each in pairs]
-            write_csv(out / "aggregate.csv", [["statistic", "variant", "against", "value", "low", "high"], *rows])
+            figures.draw_aggregates(groups, means, pairs, look, new / "aggregate")
+            write_csv(new / "aggregate.csv", aggregate_rows(groups, means, pairs))
             page.append("![Aggregates](aggregate.png)")
-        else:  # an earlier report's would pass for this one's
-            for suffix in ("png", "pdf", "csv"):
-                (out / f"aggregate.{suffix}").unlink(missing_ok=True)
         page += [f"- {markdown_text(printable(note))}" for note in notes]
-        (out / "report.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
+        (new / "report.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
     print(f"figures and tables: {out / 'report.md'}")
     for caption, table in sections.items():
         print(f"\n{printable(caption)}\n{as_columns(table)}")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evals.report import intervals
-from evals.report.intervals import Estimate
+from evals import intervals
+from evals.intervals import Estimate
 from evals.report.runs import Record, printable
 from utils.errors import UserError
 
@@ -32,6 +32,15 @@ class Group(NamedTuple):
     def scores(self) -> np.ndarray:
         return np.array([run.score for run in self.counted if not run.fault])
 
+    @property
+    def runs(self) -> list[Record]:
+        return list({run.path: run for run in self.counted + self.unfinished}.values())
+
+    @property
+    def missing(self) -> int:
+        """The seeds that broke or diverged are likely the worst, so the rest would flatter their variant."""
+        return sum(bool(run.fault) or not run.finished for run in self.runs)
+
 
 class Comparison(NamedTuple):
     variant: str
@@ -40,6 +49,7 @@ class Comparison(NamedTuple):
     p_value: float  # allowing for the number of comparisons
     verdict: str
     reason: str  # why no scores could have given another verdict, if that is so
+    missing: int  # runs of the two that are unfinished, or have no final score
 
 
 def find_variant(records: list[Record], wanted: str) -> str:
@@ -78,6 +88,13 @@ def group_runs(records: list[Record], order: list[str]) -> list[Group]:
     ]
 
 
+def central_curve(group: Group, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The median of a group's aligned curves, and its bounds unless a run is missing."""
+    median, *bounds = intervals.median_and_bounds(values)
+    low, high = (bound * np.nan if group.missing else bound for bound in bounds)
+    return median, low, high
+
+
 def aligned_curves(runs: list[Record], by_time: bool, smooth: float) -> tuple[np.ndarray, np.ndarray]:
     """x, and each run's values there, over the span that all of them cover."""
     runs = [run for run in runs if not run.fault] or runs  # one log that stops early would cut off the mean
@@ -113,12 +130,22 @@ def normalized_scores(groups: list[Group], order: list[str], lower_is_better: bo
     return {label: own for label, own in scores.items() if own}
 
 
-def interquartile_means(scores: Scores) -> tuple[list[str], dict[str, Estimate]]:
+def missing_runs(groups: list[Group], *labels: str) -> int:
+    return sum(group.missing for group in groups if group.label in labels)
+
+
+def marked(name: str, missing: int) -> str:
+    return name + f" ({missing} run{'s' * (missing > 1)} missing)" * bool(missing)
+
+
+def interquartile_means(groups: list[Group], scores: Scores) -> tuple[list[str], dict[str, Estimate]]:
     """The envs that every variant ran on, and each variant's interquartile mean over them."""
     envs = sorted(set.intersection(*map(set, scores.values()))) if scores else []
     if not envs:
         return [], {}
-    return envs, {label: intervals.interquartile_mean([own[env] for env in envs]) for label, own in scores.items()}
+    means = {label: intervals.interquartile_mean([own[env] for env in envs]) for label, own in scores.items()}
+    means |= {group.label: Estimate(np.nan) for group in groups if group.label not in means}
+    return envs, {label: Estimate(mean.value) if missing_runs(groups, label) else mean for label, mean in means.items()}
 
 
 def compare(groups: list[Group], scores: Scores, baseline: str | None) -> list[Comparison]:
@@ -130,17 +157,14 @@ def compare(groups: list[Group], scores: Scores, baseline: str | None) -> list[C
     strata = {pair: [[scores[label][env] for env in envs] for label in pair] for pair, envs in shared.items()}
     tests = {pair: intervals.probability_of_improvement(*both) for pair, both in strata.items()}
     needed = {count: intervals.seeds_for_a_verdict(count, len(tests)) for count in set(map(len, shared.values()))}
-    # The seeds that broke or diverged are likely the worst, so the rest would flatter their variant.
-    flawed = {
-        (group.label, group.env) for group in groups if group.unfinished or any(run.fault for run in group.counted)
-    }
     comparisons = []
     for pair, p_value in zip(tests, intervals.holm([p_value for _, p_value in tests.values()]), strict=True):
         improvement, seeds = tests[pair][0], needed[len(shared[pair])]
         verdict, reason = intervals.verdict(improvement, p_value), ""
-        if any(flaw in flawed for flaw in itertools.product(pair, scores[pair[0]].keys() | scores[pair[1]].keys())):
+        if missing := missing_runs(groups, *pair):
+            improvement = Estimate(improvement.value)
             verdict, reason = "not shown", "a run is unfinished, or has no final score"
         elif verdict == "not shown" and min(map(len, itertools.chain(*strata[pair]))) < seeds:
             reason = f"needs {seeds} seeds"
-        comparisons.append(Comparison(*pair, improvement, p_value, verdict, reason))
+        comparisons.append(Comparison(*pair, improvement, p_value, verdict, reason, missing))
     return comparisons

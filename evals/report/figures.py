@@ -16,8 +16,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from evals.report.comparison import Comparison, Group, aligned_curves
-from evals.report.intervals import FEWEST_RUNS, Estimate, mean_and_margin
+from evals.intervals import FEWEST_RUNS, Estimate
+from evals.report.comparison import Comparison, Group, aligned_curves, central_curve, marked, missing_runs
 
 # Okabe and Ito's colours, without the yellow. Each also has its own dashes, for a print in grey.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -40,7 +40,7 @@ PLAIN_NAMES = {
     "hybrid_sac_goal": "Hybrid SAC",
     "ppo_brittle_star_jax": "PPO",
 }
-BANDS = {"interval": "95% interval of the mean", "range": "lowest to highest seed", "seeds": "each seed"}
+BANDS = {"interval": "95% interval of the median", "range": "lowest to highest seed", "seeds": "each seed"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,15 +68,15 @@ def save(figure: Figure, stem: Path) -> None:
 def draw_group(axes: Axes, group: Group, by_time: bool, window: float, band: str, style: dict[str, Any]) -> None:
     unit, colour, finished = 60 if by_time else 1, style["color"], group.counted[0].finished
     x, values = aligned_curves(group.counted, by_time, window)
-    mean, margin = mean_and_margin(values)
+    median, *bounds = central_curve(group, values)
     style = style if finished else style | {"linestyle": ":"}
-    axes.plot(x / unit, mean, **style, marker="o" if len(x) < 3 else "")
+    axes.plot(x / unit, median if band == "interval" else values.mean(0), **style, marker="o" if len(x) < 3 else "")
     if band == "seeds":
         for run in group.counted:
             x, (own,) = aligned_curves([run], by_time, window)
             axes.plot(x / unit, own, color=colour, linewidth=0.5, alpha=0.45)
     else:
-        ends = (mean - margin, mean + margin) if band == "interval" else (values.min(0), values.max(0))
+        ends = bounds if band == "interval" else (values.min(0), values.max(0))
         axes.fill_between(x / unit, *ends, color=colour, alpha=0.18, linewidth=0)
     for run in group.unfinished + [run for run in group.counted if run.fault] if finished else []:
         x, (own,) = aligned_curves([run], by_time, window)
@@ -87,7 +87,8 @@ def draw_group(axes: Axes, group: Group, by_time: bool, window: float, band: str
 def draw_curves(groups: list[Group], labels: list[str], metric: str, by_time: bool, look: Look, stem: Path) -> None:
     groups = [group for group in groups if group.label in labels]
     envs, seeds = sorted({group.env for group in groups}), [len(group.counted) for group in groups]
-    band = look.band or ("interval" if min(seeds) >= FEWEST_RUNS else "range")
+    has_interval = [len(group.counted) >= FEWEST_RUNS and not group.missing for group in groups]
+    band = look.band or ("interval" if all(has_interval) else "range")
     styles: dict[str, Any] = {
         label: {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.3}
         for index, label in enumerate(labels)
@@ -96,12 +97,13 @@ def draw_curves(groups: list[Group], labels: list[str], metric: str, by_time: bo
     for label in labels:
         counts = sorted({len(group.counted) for group in groups if group.label == label})
         count = f"{counts[0]} to {counts[-1]}" if counts[1:] else str(counts[0])
-        keys.append(Line2D([], [], **styles[label], label=f"{plain(label)} ({count} seed{'s' * (count != '1')})"))
+        count = f"{'median' if band == 'interval' else 'mean'} of {count} seeds" if count != "1" else "1 seed"
+        keys.append(Line2D([], [], **styles[label], label=f"{plain(label)} ({count})"))
     if band == "seeds":
         keys.append(Line2D([], [], color="grey", linewidth=0.5, label=BANDS[band]))
-    elif max(seeds) >= (FEWEST_RUNS if band == "interval" else 2):
+    elif any(has_interval) if band == "interval" else max(seeds) > 1:
         keys.append(Patch(color="grey", alpha=0.3, linewidth=0, label=BANDS[band]))
-    if any(group.unfinished or len(group.scores) < len(group.counted) for group in groups):
+    if any(group.missing for group in groups):
         keys.append(Line2D([], [], color="grey", linestyle=":", label="incomplete"))
     hand_overs = {(group.env, int(group.counted[0].flags.get("offline_steps", 0))) for group in groups if not by_time}
     if hand_overs := {(env, step) for env, step in hand_overs if step}:
@@ -131,12 +133,16 @@ def draw_curves(groups: list[Group], labels: list[str], metric: str, by_time: bo
 
 
 @mpl.rc_context(STYLE)
-def draw_aggregates(means: dict[str, Estimate], comparisons: list[Comparison], look: Look, stem: Path) -> None:
+def draw_aggregates(
+    groups: list[Group], means: dict[str, Estimate], comparisons: list[Comparison], look: Look, stem: Path
+) -> None:
     width = look.width or 4.5
     panels = {
-        "Interquartile mean of normalised scores": [(plain(label), estimate) for label, estimate in means.items()],
+        "Interquartile mean of normalised scores": [
+            (marked(plain(label), missing_runs(groups, label)), estimate) for label, estimate in means.items()
+        ],
         "Probability of improvement": [
-            (f"{plain(c.variant)} over {plain(c.against)}", c.improvement) for c in comparisons
+            (marked(f"{plain(c.variant)} over {plain(c.against)}", c.missing), c.improvement) for c in comparisons
         ],
     }
     panels = {title: rows[:MOST_ROWS] for title, rows in panels.items() if rows}

@@ -19,8 +19,9 @@ from utils.archive import open_archive
 from utils.errors import UserError, one_line
 from utils.final_score import final_score
 from utils.flags.spelling import literal
-from utils.run.events import Curve, ends_in_mid_record, read_curve, read_events
+from utils.run.events import Curve, flaw_of, read_curve, read_events
 from utils.run_flags import STEERING_FLAGS
+from utils.scores import FLAWS
 
 LOGS = "events.out.tfevents.*"
 NEVER_LOGGED = "it has not logged the metric"
@@ -40,7 +41,9 @@ class Record:
     curve: Curve  # its times are seconds of training
     score: float
     fault: str  # why the score is NaN
+    results: dict[str, Any]
     label: str = ""
+    remark: str = ""  # on its last evaluation
 
 
 def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list[Record], list[str]]:
@@ -64,11 +67,12 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
             notes.append(f"skipped {lesser.path}: it has the script, flags and seed of {record.path}")
         distinct[key] = record
     # A seed that lacks the metric counts against its variant, unless the variant has no such metric.
-    logging = {key[:1] + key[2:] for key, run in distinct.items() if run.fault != NEVER_LOGGED}
+    logging = {key[:1] + key[2:] for key, run in distinct.items() if run.fault != NEVER_LOGGED or not run.finished}
     records = [run for key, run in distinct.items() if key[:1] + key[2:] in logging]
     others = (run for key, run in distinct.items() if key[:1] + key[2:] not in logging)
     notes += [f"skipped {run.path}: it has not logged {metric}" for run in others]
     name_envs(records)
+    keep_cut_apart(records, metric)
     label(records)
     return records, notes + [f"{run.path} has no final score: {run.fault}" for run in records if run.fault]
 
@@ -97,15 +101,19 @@ def read_record(path: Path, metric: str) -> Record:
         code = hashlib.sha256(b"\n".join(lines)).hexdigest()[:6]
         finished, greedy = results is not None, results.get("mean_return") if results else None
         end = results.get("global_step", args["total_timesteps"]) if results else 0
+        args["extended_from"] = _earlier_lengths(path, config) or None
     else:
-        args, code, greedy = _hyperparameters(path), "", None
+        args, code, greedy, results = _hyperparameters(path), "", None, None
         reached = read_curve(path, "charts/SPS").steps.max(initial=0)
         finished = bool(reached >= 0.95 * float(args.get("total_timesteps", 0)))
         # Its evaluations, if it has any, need not fall on the last step.
         end = float(args.get("total_timesteps", reached)) if finished and not metric.startswith("eval/") else 0
     curve = read_curve(path, metric, training_time=True)
     score, fault = final_score(curve, metric, end) if len(curve.steps) else (np.nan, NEVER_LOGGED)
-    if config and finished and len(curve.steps) and _log_is_cut(path):
+    flaws = [flaw_of(log) for log in sorted(path.glob(LOGS))]
+    if "damaged" in flaws:
+        score, fault = np.nan, "its event files are damaged"
+    elif config and finished and len(curve.steps) and (flaws[-1] or _log_is_cut(path)):
         score, fault = np.nan, "its event files are cut short"
     curve = Curve(*(column[np.isfinite(curve.values)] for column in curve))
     if isinstance(args.get("env_kwargs"), list):  # neither their order nor their spelling is a difference
@@ -113,7 +121,32 @@ def read_record(path: Path, metric: str) -> Record:
         args["env_kwargs"] = [f"{key}={_literal_text(pairs[key])}" for key in sorted(pairs)]
     flags = {name: _text(value) for name, value in args.items() if name not in NO_DIFFERENCE}
     env, seed, name = str(args.get("env_id") or args["gym_id"]), str(args["seed"]), str(args["exp_name"])
-    return Record(path, env, seed, name, code, flags, finished, greedy, curve, score, fault)
+    return Record(path, env, seed, name, code, flags, finished, greedy, curve, score, fault, results or {})
+
+
+def keep_cut_apart(records: list[Record], metric: str) -> None:
+    """Leave out evaluations with cut or failed episodes, unless all of an env's episodes were cut at one length."""
+
+    def cut_at(results: dict[str, Any]) -> int | None:
+        is_all = "cut_episodes" in results and results["cut_episodes"] == len(results["eval_returns"])
+        return results["cut_at"] if is_all and "failed_episodes" not in results else None
+
+    lengths = defaultdict(set)
+    for run in (run for run in records if run.greedy is not None):
+        lengths[run.env].add(cut_at(run.results))
+    for run in records:
+        if len(lengths[run.env]) == 1 and None not in lengths[run.env]:
+            run.remark = f"cut at {min(lengths[run.env])} steps"  # type: ignore[type-var]
+            continue
+        if flaws := [f"{run.results[key]} {key.replace('_', ' ')}" for key in FLAWS if key in run.results]:
+            run.greedy, run.remark = None, f"its last evaluation had {' and '.join(flaws)}"
+        if metric.startswith("eval/") and metric.removeprefix("eval/") not in FLAWS:
+            steps = np.concatenate([read_curve(run.path, f"eval/{key}").steps for key in FLAWS])
+            run.curve = Curve(*(column[~np.isin(run.curve.steps, steps)] for column in run.curve))
+            if flaws or (
+                not run.fault and steps.max(initial=-1) > run.curve.steps.max(initial=-1) and not run.finished
+            ):
+                run.score, run.fault = np.nan, run.remark or "its last evaluation had cut or failed episodes"
 
 
 def name_envs(records: list[Record]) -> None:
@@ -164,7 +197,18 @@ def _log_is_cut(path: Path) -> bool:
         with suppress(UserError), open_archive(path / folder.CHECKPOINT) as (_, header):
             if any(sizes.get(name, 0) < size for name, size in header["progress"]["log_sizes"].items()):
                 return True
-    return ends_in_mid_record(path / max(sizes))
+    return False
+
+
+def _earlier_lengths(path: Path, config: dict[str, Any]) -> list:
+    """The lengths for which a run's schedules were laid out before it was extended."""
+    if "earlier_lengths" in config:
+        return [length for _, length in config["earlier_lengths"]]
+    args = config["args"]  # an older run shows it only in the flags that it began with
+    with suppress(UserError):
+        if any(map(args.get, ("anneal_lr", "noise_decay", "decay_speed"))):
+            return list({_hyperparameters(path)["total_timesteps"]} - {str(args["total_timesteps"])})
+    return []
 
 
 def _hyperparameters(path: Path) -> dict[str, str]:

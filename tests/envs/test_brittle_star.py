@@ -171,7 +171,7 @@ def test_the_threaded_batch_gives_what_single_envs_give():
     kwargs = "max_episode_steps=4", "reset_noise=0.05", "random_yaw=true"
     fast, general = (
         make_envs(ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers), ppo.build_env)
-        for wrappers in ((), ("user_envs:Bonus(0)",))
+        for wrappers in ((), ("ClipReward(-9, 9)",))
     )
     assert [isinstance(envs._batch, StarBatch) for envs in (fast, general)] == [True, False]
     for actions in np.random.default_rng(0).uniform(-1.2, 1.2, (10, 3, fast.action_size)).astype(np.float32):

@@ -164,7 +164,7 @@ def test_the_table_of_damage_and_the_gait(capsys):
     call(PPO, "--evaluate run --segments-per-arm 1 1 1 1 0")
     returns = last_json(capsys.readouterr().out)["returns"]
     assert (rows[-1]["damage"], rows[-1]["arm"], rows[-1]["returns"]) == ("amputated", 4, returns)
-    assert np.ptp(rows[-1]["interval"]) == pytest.approx(12.706 * np.ptp(returns), rel=1e-3)  # Student's t, for two
+    assert rows[-1]["median"] == pytest.approx(np.median(returns)) and rows[-1]["interval"] is None  # it needs six
 
     call(PPO, "--evaluate run --record-gait out/gait.csv --env-kwargs damage=limp damaged_arm=3 damage_step=5")
     table, returns = (

@@ -227,15 +227,15 @@ def _args(script):
 
 
 @pytest.mark.slow
-def test_what_cannot_be_exported_is_named(capsys):
+def test_what_cannot_be_exported_is_named():
     call(TD3, DRIFT, "--wrappers FrameStackObservation(3) --hidden-sizes 8 --run-dir run")
-    call(TD3, "--evaluate run --export out/stack.onnx")
-    assert "cannot go into the graph: FrameStackObservation." in capsys.readouterr().err
+    assert "into the graph: FrameStackObservation." in refusal(TD3, "--evaluate run --export out/stack.onnx")
+    call(TD3, "--evaluate run --export out/stack.onnx --export-without-wrappers")
     assert len(metadata("out/stack.onnx")["observation_names"]) == 6
 
     noisy = ("obs, args))\n\n\ndef updates_by", "obs, args)) + np.random.normal()\n\n\ndef updates_by")
     assert "differs from the policy" in refusal(
-        imported(edited_copy(TD3, "a.py", noisy)), "--evaluate run --export a.onnx"
+        imported(edited_copy(TD3, "a.py", noisy)), "--evaluate run --export a.onnx --export-without-wrappers"
     )
     assert "ends in .onnx" in refusal(TD3, "--evaluate run --export run/config.json")
     assert "add that flag" in refusal(TD3, "--export a.onnx") and not Path("a.onnx").exists()

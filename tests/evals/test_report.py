@@ -48,7 +48,7 @@ def test_runs_are_grouped_and_labelled_by_what_differs(capsys):
                 fake_run(f"{env}/{tau}/{seed}", unit * (seed + gain), seed, env, tau=tau, track=seed == 1, batch=unit)
     call(REPORT, "runs runs/A-v0 --out report")
     printed = " ".join(capsys.readouterr().out.split())
-    assert "A-v0 tau=0.2 3 5 too few seeds: needs 10 6 4 to 6" in printed and len(table("scores")) == 12
+    assert "A-v0 tau=0.2 3 5 5 too few seeds: needs 6 6 4 to 6" in printed and len(table("scores")) == 12
     # Normalised, the variants score 0, 0.2, 0.4 and 0.6, 0.8, 1 in both envs.
     assert [float(row["value"]) for row in table("aggregate")] == pytest.approx([0.2, 0.8, 0])
     names = {f"{name}.{kind}" for name in ("curves", "aggregate") for kind in ("png", "pdf", "csv")}
@@ -57,6 +57,7 @@ def test_runs_are_grouped_and_labelled_by_what_differs(capsys):
         "verdicts.csv",
         "table.tex",
         "report.md",
+        ".rl-report.json",
     }
 
     call(REPORT, "runs/A-v0/0.1 --out report --metric losses/other --x time")
@@ -74,7 +75,7 @@ def test_unfinished_damaged_copied_and_edited_runs(capsys):
     call(REPORT, "runs --out report")
     printed, warned = capsys.readouterr()
     assert "skipped runs/damaged" in warned and "seed of runs/whole" in warned
-    assert "too few seeds" in printed and "1, left out" in printed
+    assert "none: 1 missing" in printed and "1, left out" in printed
     assert len(table("scores")) == 3 and len({row["variant"] for row in table("scores")}) == 2
     assert max(float(row["mean"]) for row in table("curves")) == 5
 
@@ -145,7 +146,7 @@ def test_aggregates_against_scipy(seed):
 
     scores = first.ravel() + rng.normal(size=24)
     assert intervals.interquartile_mean([scores]).value == pytest.approx(stats.trim_mean(scores, 0.25))
-    assert intervals.mean(scores)[1:] == pytest.approx(tuple(stats.ttest_1samp(scores, 0).confidence_interval()))
+    assert intervals.median(scores)[1:] == tuple(stats.quantile_test(scores).confidence_interval())
 
 
 def test_holms_correction_by_hand():
@@ -154,10 +155,10 @@ def test_holms_correction_by_hand():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("envs", "seeds"), [(1, 3), (1, 5), (1, 10), (4, 3), (4, 10)])
+@pytest.mark.parametrize(("envs", "seeds"), [(1, 3), (1, 6), (1, 10), (4, 3), (4, 10)])
 def test_every_interval_that_is_given_covers(shape, envs, seeds):
     shares = simulate(SHAPES[shape], seeds, envs, trials=500)
-    assert min(shares.values()) >= 0.93 and ("mean" in shares) == (seeds >= 10)
+    assert min(shares.values()) >= 0.93 and ("median" in shares) == (seeds >= 6)
 
 
 def verdicts():
@@ -172,15 +173,15 @@ def test_a_verdict_needs_enough_seeds_and_allows_for_the_number_of_comparisons()
 
     add((1, 2), range(3))
     call(REPORT, "runs --out report")
-    assert verdicts() == {("tau=1", "tau=2"): ("not shown", "needs 5 seeds")}
-    add((1, 2), (3, 4))
+    assert verdicts() == {("tau=1", "tau=2"): ("not shown", "needs 6 seeds")}
+    add((1, 2), (3, 4, 5))
     call(REPORT, "runs --out report")
     assert verdicts() == {("tau=1", "tau=2"): ("worse", "")}
     call(REPORT, "runs --out report --baseline runs/1")
     assert verdicts() == {("tau=2", "tau=1"): ("better", "")}
-    add(range(3, 9), range(5))
+    add(range(3, 18), range(6))
     call(REPORT, "runs --out report --baseline tau=1")
-    assert verdicts() == {(f"tau={tau}", "tau=1"): ("not shown", "needs 6 seeds") for tau in range(2, 9)}
+    assert verdicts() == {(f"tau={tau}", "tau=1"): ("not shown", "needs 7 seeds") for tau in range(2, 18)}
 
 
 def test_a_score_that_is_not_of_the_runs_end_is_marked_and_blocks_a_verdict():
@@ -222,7 +223,7 @@ def test_the_figure_has_the_users_names_order_band_and_width(band, lines, areas,
     monkeypatch.setattr(figures, "save", lambda figure, stem: (drawn.append(figure), save(figure, stem)))
     call(REPORT, "runs --out report --label tau=0.2 Ours --label tau=0.1 Theirs --width column --band", band)
     (axes,), (legend,) = drawn[0].axes, drawn[0].legends
-    assert [text.get_text() for text in legend.texts][:2] == ["Ours (2 seeds)", "Theirs (2 seeds)"]
+    assert [text.get_text() for text in legend.texts][:2] == ["Ours (mean of 2 seeds)", "Theirs (mean of 2 seeds)"]
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("Steps", "Return")
     assert (len(axes.lines), len(axes.collections)) == (lines, areas)
     pdf = Path("report/curves.pdf").read_bytes()
@@ -269,6 +270,63 @@ def test_a_broken_seed_gives_no_verdict_and_does_not_shorten_the_curve(broken):
     call(REPORT, "runs --out report")
     assert table("verdicts")[0]["verdict"] == "not shown" and len(table("scores")) == 13
     assert max(float(row["step"]) for row in table("curves") if row["variant"] == "tau=0.2") > 900
+    assert "tau=0.2 (1 run missing) & 6 of 7" in Path("report/table.tex").read_text()
+    assert [(row["missing_runs"], row["low"]) for row in table("aggregate")] == [("0", ""), ("1", ""), ("1", "")]
+    assert not any(row["low"] for row in table("curves") if row["variant"] == "tau=0.2")
+
+
+def test_a_variant_whose_seeds_all_crashed_stands_in_the_tables():
+    fake_run("sound", 1)
+    fake_run("crashed", 1, tau=0.2, finished=False, returns={})
+    call(REPORT, "runs --out report")
+    assert "tau=0.2 (unfinished) & 0 of 1" in Path("report/table.tex").read_text()
+    assert [table("aggregate")[1][key] for key in ("variant", "value", "missing_runs")] == ["tau=0.2", "", "1"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_flipped_bit_gives_no_score(seed):
+    fake_run("a", 1)
+    (log,), rng = Path("runs/a").glob("events.*"), np.random.default_rng(seed)
+    content = bytearray(log.read_bytes())
+    content[rng.integers(500, len(content))] ^= 1 << rng.integers(8)
+    log.write_bytes(content)
+    call(REPORT, "runs --out report")
+    assert [table("scores")[0][key] for key in ("final_score", "remark")] == ["", "its event files are damaged"]
+
+
+def test_only_its_own_files_are_replaced():
+    fake_run("a", 1)
+    Path("report").mkdir()
+    for name in ("curves.pdf", "aggregate.csv"):
+        Path("report", name).write_text("mine")
+    assert "curves.pdf" in refusal(REPORT, "runs --out report") and len(list(Path("report").iterdir())) == 2
+    Path("report/curves.pdf").unlink()
+    for _ in range(2):
+        call(REPORT, "runs --out report")
+    Path("report/report.md").write_text("mine")
+    assert "report.md" in refusal(REPORT, "runs --out report")
+    assert Path("report/report.md").read_text() == Path("report/aggregate.csv").read_text() == "mine"
+
+
+def test_cut_episodes_are_not_pooled_with_whole_ones(capsys):
+    cut = {"mean_return": 9, "eval_returns": [9, 9], "cut_episodes": 2, "cut_at": 10_000}
+    for seed in (1, 2):
+        fake_run(f"{seed}", 1, seed)
+    Path("runs/2/results.json").write_text(json.dumps(cut))
+    call(REPORT, "runs --out report --metric eval/mean_return")
+    assert [(row["final_score"], row["greedy_return"]) for row in table("scores")] == [("0.0", "2"), ("", "")]
+    Path("runs/1/results.json").write_text(json.dumps(cut))
+    call(REPORT, "runs --out report")
+    assert "9, cut at 10000 steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "variants"), [("--anneal-lr", 2), ("", 1)])
+def test_an_extended_run_is_its_own_variant_if_it_had_a_schedule(flags, variants):
+    call(TD3, SHORT[TD3], flags, "--run-dir runs/straight")
+    call(TD3, SHORT[TD3], flags, "--run-dir runs/extended --seed 2 --total-timesteps 200")
+    call(TD3, "--resume --run-dir runs/extended --total-timesteps 300")
+    call(REPORT, "runs --out report")
+    assert len({row["variant"] for row in table("scores")}) == variants
 
 
 def test_a_lower_cost_is_better():

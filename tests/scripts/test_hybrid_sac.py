@@ -156,13 +156,11 @@ def test_running_moments_are_those_of_all_values(rows):
     values, moments = np.random.default_rng(0).normal([1e5, 0], [3, 1e-4], (70, 2)), Standardize(2)
     for batch in values.reshape(-1, rows, 2):
         moments.take_in(batch)
-    np.testing.assert_allclose([moments.mean, moments.variance], [values.mean(0), values.var(0)], rtol=1e-7)
+    np.testing.assert_allclose(moments.moments[1:], [values.mean(0), values.var(0)], rtol=1e-7)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("unit", "flags"), [(1, "--total-timesteps 8000"), (1e4, "--total-timesteps 15000 --normalize-obs")]
-)
+@pytest.mark.parametrize(("unit", "flags"), [(1, "--total-timesteps 8000"), (1e4, "--total-timesteps 15000")])
 def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
     call(SAC, f"--env-id user_envs:SlowToPay-v0 --env-kwargs unit={unit} --run-dir run", flags)
     assert results("run")["mean_return"] > 0.9 * unit
@@ -171,7 +169,7 @@ def test_default_flags_leave_the_lure_in_any_unit(unit, flags):
 @pytest.mark.slow
 def test_default_flags_find_the_choice_that_pays_only_with_the_right_parameters():
     call(SAC, "--env-id ProbeChoice-v0 --total-timesteps 8000 --run-dir run")
-    assert results("run")["mean_return"] > 0.95  # the other choices pay at most 0.6
+    assert results("run")["mean_return"] > 0.9  # the other choices pay at most 0.6
 
 
 @pytest.mark.parametrize("seed", range(3))

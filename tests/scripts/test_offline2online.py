@@ -114,7 +114,7 @@ def test_both_phases_see_the_same_reward_scale():
     call(O2O, SHORT[O2O], flags, "--reward-scale 3 --reward-shift -1 --critic-lr 1e-2 --run-dir run")
     logged = scalars("run")
     values = dict(logged["charts/mean_value"])
-    assert [values[400], values[700]] == pytest.approx([2, 2], abs=0.05)
+    assert [values[400], values[700]] == pytest.approx([2 / 3, 2 / 3], abs=0.02)  # (3 - 1) / 3, in the env's unit
     assert {value for _, value in logged["charts/episodic_return"]} == {1}
 
 

@@ -150,10 +150,10 @@ def test_learns_pendulum():
 @pytest.mark.slow
 def test_learns_in_physical_units_once_they_are_normalised(capsys):
     flags = "--env-id user_envs:Tank-v0 --learning-starts 400 --batch-size 32 --gamma 0.8 --total-timesteps"
-    call(TD3, flags, 500)
+    call(TD3, flags, "500 --no-normalize-obs")
     assert capsys.readouterr().err.count("--normalize-obs") == 1
 
-    call(TD3, flags, "2500 --normalize-obs --run-dir run")
+    call(TD3, flags, "2500 --run-dir run")
     assert "warning" not in capsys.readouterr().err
     assert results("run")["mean_return"] > -5  # a random policy scores about -24
     moments = serialization.msgpack_restore(model_path("run").read_bytes())["3"]

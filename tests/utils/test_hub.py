@@ -4,13 +4,14 @@ import base64
 import json
 import os
 import shlex
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import yaml
-from driving import SHORT, TD3, last_json, model_path, results, run
+from driving import PENDULUM_DATA, ROOT, SAC, SHORT, TD3, edited_copy, last_json, model_path, results, run
 
 pytestmark = pytest.mark.slow
 BRIEF = "--env-kwargs max_episode_steps=2"  # drawing the video is slow
@@ -35,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
         if "/tree/" in self.path:
             return self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files])
         card = yaml.safe_load(files["README.md"].decode().split("---\n")[1]) if "README.md" in files else None
-        self.reply({"id": repo, "cardData": card})
+        self.reply({"id": repo, "cardData": card, "private": self.server.private[repo]})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -44,6 +45,7 @@ class Hub(BaseHTTPRequestHandler):
             self.server.repo = repo = f"{request.get('organization') or 'lab'}/{request['name']}"
             status = 409 if repo in self.server.repos else 200
             self.server.files = self.server.repos.setdefault(repo, {})
+            self.server.private.setdefault(repo, request.get("visibility") == "private" or bool(request.get("private")))
             return self.reply({"url": f"{self.server.url}/{repo}"}, status)
         if "preupload" in self.path:
             files = json.loads(body)["files"]
@@ -64,6 +66,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.files, server.refuses = f"http://127.0.0.1:{server.server_port}", {}, False
+        server.private = {}
         server.repos, server.token, server.whoami_status = {}, {"role": "write"}, 200
         server.env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         server.env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "token", "NO_PROXY": "*"}
@@ -78,14 +81,16 @@ def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
     run(script, SHORT[script], BRIEF, "--upload-model --run-dir run --exp-name", ["<b>mine</b>|x"], env=hub.env)
     (log,) = Path("run").glob("events.*")
     names = {model_path("run").name, f"{script}.py", log.name, "config.json", "results.json", "replay.mp4", "README.md"}
-    assert hub.files.keys() == names and hub.repo.startswith("lab/")
+    assert hub.files.keys() == names and hub.repo.startswith("lab/") and hub.private[hub.repo]
 
     _, header, card = hub.files["README.md"].decode().split("---\n", 2)
     score = yaml.safe_load(header)["model-index"][0]["results"][0]["metrics"][0]["value"]
     assert score.startswith(f"{results('run')['mean_return']:.2f}") and score in card
     assert all(line.startswith("    ") for line in card.splitlines() if "<b>" in line)
 
+    assert f"--local-dir {hub.repo.removeprefix('lab/')}" in card and b"/tmp/" not in b"".join(hub.files.values())
     Path("download").mkdir()
+    shutil.copy(PENDULUM_DATA, "download")
     for name, content in hub.files.items():
         Path("download", name).write_bytes(content)
     play, train = (shlex.split(line)[1:] for line in card.splitlines() if line.startswith("    python"))
@@ -118,7 +123,7 @@ def test_variants_get_a_repository_each_and_a_repeat_replaces_its_own(hub):
     plain, other = hub.repos
     assert plain == f"lab/Pendulum-v1-{TD3}-seed1" and other.startswith(f"{plain}-")
     for files, run_dir in zip(hub.repos.values(), ("a2", "b2"), strict=True):
-        assert files["config.json"] == Path(run_dir, "config.json").read_bytes()
+        assert json.loads(files["config.json"]) == json.loads(Path(run_dir, "config.json").read_text())
         assert [name for name in files if "events" in name] == [log.name for log in Path(run_dir).glob("events.*")]
 
 
@@ -145,10 +150,65 @@ def test_a_token_that_cannot_upload_is_refused_before_training(token, status, sa
     assert said in run(TD3, SHORT[TD3], "--upload-model", env=hub.env, code=1) and not Path("runs").exists()
 
 
-def test_a_resume_uploads_as_its_run_did_unless_told_not_to(hub):
-    run(TD3, SHORT[TD3], BRIEF, "--upload-model --run-dir run", env=hub.env)
+def test_nothing_stored_tracks_or_uploads(hub):
+    run(TD3, SHORT[TD3], BRIEF, "--upload-model --track --run-dir run", env=hub.env)
+    uploaded, tracked = dict(hub.files), list(Path("wandb").glob("offline-run*"))
     run(TD3, "--resume --run-dir run --total-timesteps 310", env=hub.env)
-    uploaded = dict(hub.files)
-    assert json.loads(uploaded["results.json"])["global_step"] == 310
-    run(TD3, "--resume --run-dir run --total-timesteps 320 --no-upload-model", env=hub.env)
-    assert results("run")["global_step"] == 320 and hub.files == uploaded
+    assert results("run")["global_step"] == 310 and hub.files == uploaded
+    assert list(Path("wandb").glob("offline-run*")) == tracked != []
+
+
+def test_the_printed_resume_command_carries_the_upload(hub):
+    Path("jam").write_text("raise 150")
+    flags = "--env-id plants:Dial-v0 --upload-model --hf-public --hf-entity team --run-dir run"
+    said = run(TD3, SHORT[TD3], flags, env=hub.env, code=1)
+    assert "--resume --run-dir run --upload-model --hf-public --hf-entity team" in said
+
+
+def test_a_public_upload_is_announced_and_a_private_one_never_joins_it(hub):
+    said = run(TD3, SHORT[TD3], BRIEF, "--upload-model --hf-public --run-dir run", env=hub.env)
+    assert "anyone" in said.partition("training in")[0] and "max_episode_steps" in said.partition("training in")[0]
+    run(TD3, "--evaluate run --upload-model", env=hub.env)
+    assert list(hub.private.values()) == [False, True] and all(hub.repos.values())
+
+
+@pytest.mark.parametrize("script", [TD3, SAC])
+def test_no_upload_holds_an_absolute_path_or_a_linked_file(script, hub):
+    dial = "--env-id plants:Dial-v0 --hidden-sizes 8 --run-dir run --env-kwargs", ["note=/home/ada l/plant_a.ini"]
+    run(script, SHORT[script], *dial)
+    Path("secret").write_text("hunter2")
+    Path("run/events.out.tfevents.0").symlink_to("../secret")
+    Path("run/results.json").unlink()
+    Path("run/results.json").symlink_to("../secret")
+    run(script, "--evaluate run --upload-model", env=hub.env)
+    everything = b"".join(hub.files.values())
+    assert b"ada l" not in everything and b"hunter2" not in everything and b"note=plant_a.ini" in everything
+    Path("download").mkdir()
+    for name, content in hub.files.items():
+        Path("download", name).write_bytes(content)
+    assert last_json(run(script, "--evaluate download")) == last_json(run(script, "--evaluate run"))
+
+
+def test_a_script_with_an_absolute_path_is_refused_before_training(hub):
+    mine = edited_copy(TD3, "mine.py", ("class State(", 'DATA = "/home/ada/plant.ini"\n\n\nclass State('))
+    assert "/home/ada/plant.ini" in run(mine, SHORT[TD3], "--upload-model", env=hub.env, code=1)
+    assert not Path("runs").exists()
+
+
+def test_a_card_has_the_flags_of_its_model(hub):
+    run(TD3, SHORT[TD3], BRIEF, "--tau 0.25 --run-dir run")
+    run(TD3, "--evaluate run --upload-model --tau 0.75 --env-kwargs g=3", env=hub.env)
+    play, train = (line for line in hub.files["README.md"].decode().splitlines() if line.startswith("    python"))
+    assert "g=3" in play and "g=3" not in train and "--tau 0.25" in train and b"0.75" not in hub.files["README.md"]
+
+
+def test_a_launch_repeats_an_upload_that_failed(hub):
+    hub.refuses, launcher = True, Path("launch.py")
+    launcher.write_text("from utils.launch import main\nmain()")
+    flags = ROOT / f"{TD3}.py", "--seeds 1 --out runs --", SHORT[TD3].partition("-v1")[2], BRIEF, "--upload-model"
+    flags = flags[0], "--env-ids Pendulum-v1", *flags[1:]
+    run(launcher, *flags, env=hub.env, code=1, cold=True)
+    hub.refuses = False
+    run(launcher, *flags, env=hub.env, cold=True)
+    (run_dir,) = (path.parent for path in Path("runs").rglob("results*.json"))
+    assert hub.files[model_path(run_dir).name] == model_path(run_dir).read_bytes()

@@ -73,13 +73,14 @@ def test_next_observations_show_the_ends_that_qlearning_dataset_drops():
     np.testing.assert_allclose(dataset.returns, columns["rewards"].reshape(EPISODES, -1)[:, :-1].sum(1), atol=1e-5)
 
 
-def test_what_cannot_be_sorted_out_is_named(capsys):
+def test_what_cannot_be_sorted_out_is_refused(capsys):
     columns = without(clean(), "next_observations", "timeouts")
     read(columns)
     assert not capsys.readouterr().err
-    read(in_turn(columns, 4) | {"was_truncated": columns["terminals"]})
-    said = capsys.readouterr().err
-    assert "steps of 4 envs in turn" in said and "was_truncated, which is not read" in said
+    unread = columns | {"was_truncated": columns["terminals"]}
+    for doubtful, said in ((in_turn(columns, 4), "steps of 4 envs in turn"), (unread, "was_truncated, which is not")):
+        np.savez("doubtful.npz", **doubtful)
+        assert said in refusal(O2O, "--dataset doubtful.npz --run-dir run") and not Path("run").exists()
 
 
 def test_a_run_that_began_on_a_misread_file_resumes_on_the_same_transitions(capsys):

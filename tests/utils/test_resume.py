@@ -183,11 +183,11 @@ def test_evaluating_along_the_way_does_not_change_training(script):
     assert outcome("plain")[:2] == outcome("watched")[:2]
 
 
-@pytest.mark.parametrize("fault", ["crash", "nan_reward", "huge_reward"])
-def test_a_fault_never_replaces_a_good_checkpoint(fault):
+@pytest.mark.parametrize(("fault", "step"), [("crash", 54), ("nan_reward", 54), ("huge_reward", 50)])
+def test_a_fault_leaves_the_last_sound_step_that_is_known(fault, step):
     with pytest.raises((ZeroDivisionError, SystemExit)):
         call(TD3, DRIFT, f"--checkpoint-frequency 50 --run-dir run --env-kwargs fault={fault} fault_at=55")
-    assert saved_step("run") == 50
+    assert saved_step("run") == step
 
 
 def test_what_cannot_be_resumed_is_refused_and_left_alone():

@@ -129,7 +129,7 @@ def test_a_flag_that_a_copy_adds_comes_back_with_the_model(capsys):
 
 def test_each_shipped_flag_is_known_to_shape_the_model_or_not():
     extra = {SAC: {"env_kwargs", "log_std_min", "log_std_max", "reward_scale", "action_mask", "multi_pass"}}
-    extra[SAC] |= {"critic_norm", "normalize_obs", "normalize_reward"}
+    extra[SAC] |= {"mask_method", "critic_norm", "normalize_obs", "normalize_reward"}
     extra[PPO] = {"normalize_reward", "controller", "mirror"}
     for script in SHORT:
         module = __import__(script)

@@ -19,7 +19,8 @@ LAUNCH = "utils.launch", "--sweep sweep.yaml --jobs 2"
 
 # Its score is -(x - 0.7)^2. Past x = 1 it fails. With a file "hold", it waits at mid-run; so does any x below 0.
 HILL = """
-import json, pathlib, struct, sys, time
+import json, pathlib, sys, time
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.compat.proto.event_pb2 import Event
 flags = dict(word[2:].split("=") for word in sys.argv[1:] if "=" in word)
 run_dir, x = pathlib.Path(sys.argv[-2]), float(flags.get("x", 0))
@@ -31,7 +32,7 @@ run_dir.mkdir(exist_ok=True)
 with open(run_dir / "events.out.tfevents.1", "wb", buffering=0) as log:
     for step in range(1, 11):
         event = Event(step=step, summary={"value": [{"tag": "eval/height", "simple_value": -((x - 0.7) ** 2)}]})
-        log.write(struct.pack("<QI", event.ByteSize(), 0) + event.SerializeToString() + bytes(4))
+        RecordWriter(log).write(event.SerializeToString())
         for _ in range(3000 * (step == 5)):
             if x >= 0 and not pathlib.Path("hold").exists():
                 break

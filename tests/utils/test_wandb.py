@@ -58,7 +58,7 @@ def agent(run_id, parameters):
 def test_tracks_scalars_config_script_and_video_across_a_resume():
     flags = SHORT[TD3], TRIPWIRE, "--track --run-dir run"
     run(TD3, *flags, env=os.environ | {"TRIPWIRE": "SIGTERM 250"}, code=128 + signal.SIGTERM)
-    run(TD3, "--resume --run-dir run")
+    run(TD3, "--resume --run-dir run --track")
     first, second = logs()
     assert of_kind(first, "run")[0].run_id == of_kind(second, "run")[0].run_id
 

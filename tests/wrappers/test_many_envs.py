@@ -1,6 +1,7 @@
 """Many envs, in this process and in workers. The processes and the signals are real."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -94,9 +95,12 @@ def test_workers_change_nothing_however_the_run_is_stopped_and_none_is_left():
 
     for order, said in (("raise", 'raise ZeroDivisionError("a bug in the simulator")'), ("die", "died (exit code 7")):
         process, children = in_workers()
+        shutil.copy("run/checkpoint.npz", "exact")
         Path("order").write_text(order)
-        assert said in ended(process, children) and process.returncode == 1
+        output = ended(process, children)
+        assert said in output and "the env failed: saved at step" in output and process.returncode == 1
         Path("order").unlink()
+        shutil.copy("exact", "run/checkpoint.npz")  # or new episodes would start
 
     process, children = in_workers("--workers 3")
     Path("order").write_text("hang")

@@ -51,7 +51,7 @@ def test_an_endless_episode_is_cut_in_evaluation(capsys):
 
 
 def test_numbers_in_the_last_info_are_logged_and_averaged():
-    call(TD3, DRIFT, "--run-dir run --eval-episodes 10")
+    call(TD3, DRIFT, "--run-dir run --eval-episodes 10 --env-kwargs length=2")
     assert [tag for tag in scalars("run") if tag.startswith("info/")] == ["info/is_success"]
     assert 0 < results("run")["is_success"] < 1
 

@@ -11,7 +11,21 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import user_envs
-from driving import DRIFT, O2O, SAC, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, scalars
+from driving import (
+    DRIFT,
+    O2O,
+    SAC,
+    SHORT,
+    TD3,
+    call,
+    contents,
+    last_json,
+    model_path,
+    outcome,
+    refusal,
+    results,
+    scalars,
+)
 from gymnasium.wrappers import TransformAction
 
 import td3_continuous_action_jax as td3
@@ -113,7 +127,7 @@ def test_a_dict_observations_parts_are_where_they_are_said_to_be():
     ],
 )
 def test_a_wrapper_that_cannot_work_is_refused(wrapper, said):
-    assert re.search(said, refusal(TD3, DRIFT, "--wrappers", wrapper)) and not list(Path().iterdir())
+    assert re.search(said, refusal(TD3, DRIFT, "--wrappers", wrapper)) and not contents(".")
 
 
 def test_noise_and_memory_within_an_episode_are_not_taken_for_statistics():

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from envs.logged import LoggedSpaces
@@ -15,7 +14,7 @@ from utils.datasets.files import BLOCK, ENDINGS, Columns, read_columns
 from utils.datasets.repair import repaired
 from utils.datasets.settings import with_dataset_settings as with_dataset_settings
 from utils.errors import UserError, warn
-from utils.normalize import Moments, init_moments, update_moments
+from utils.normalize import Moments, init_moments, sane_range, update_moments
 
 FURTHEST_ACTION = 1.5  # in half-widths from the middle of the env's bounds; unclipped noise stays within it
 STRETCH = 200  # neighbouring rows are near copies, so rows are held out in stretches
@@ -31,13 +30,14 @@ class Dataset:
 
     def __init__(self, source: str, env: Any, holdout: float | None = None) -> None:
         self.source, self._env, self._holdout = source, env, holdout
+        self._doubts: list[str] = []
         self._read(as_released=False)
 
     def _read(self, as_released: bool) -> None:
         source, env = self.source, self._env
         space = None if isinstance(env.unwrapped, LoggedSpaces) else env.given.observation_space
-        columns = self._checked(read_columns(source, space, as_released), env)
-        columns = columns if as_released or "padding" in columns else repaired(columns, source)
+        columns = self._checked(read_columns(source, self._doubts, space, as_released), env)
+        columns = columns if as_released or "padding" in columns else repaired(columns, source, self._doubts)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
         self.next_obs = columns.get("next_observations")
         flags = {key: columns.pop(key)[:, 0] > 0 for key in ENDINGS if key in columns}
@@ -115,20 +115,25 @@ class Dataset:
 
     def obs_moments(self) -> Moments:
         moments = init_moments(self.obs.shape[1:])
+        limits = sane_range(self.obs[np.random.default_rng(0).permutation(self.rows)[:BLOCK]])
         for batch in self._blocks():
-            moments = update_moments(moments, batch.obs)
+            moments = update_moments(moments, batch.obs.clip(*limits))
         # A feature that never varies in the data keeps its unit. Otherwise its least change online would saturate.
-        varies = jnp.sqrt(moments.variance) > 1e-5 * jnp.abs(moments.mean)
-        return moments._replace(variance=jnp.where(varies, moments.variance, 1))
+        varies = np.sqrt(moments.variance) > 1e-5 * np.abs(moments.mean)
+        return moments._replace(variance=np.where(varies, moments.variance, 1))
 
     def state_dict(self) -> dict[str, Any]:
+        for doubt in self._doubts:  # only here, before a new run's first step, since a stored run goes on as it began
+            raise UserError(doubt)
         return {"fingerprint": self.fingerprint}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._doubts.clear()
         if saved["fingerprint"] == self.fingerprint:
             return
         with suppress(UserError):
             self._read(as_released=True)
+        self._doubts.clear()
         if saved["fingerprint"] != self.fingerprint:
             raise UserError(
                 f"the dataset {self.source} has changed since this run began; give the old one as --dataset"

@@ -20,7 +20,7 @@ from gymnasium import spaces
 
 from envs.logged import NO_ENV
 from envs.machine import usable_memory, used_memory
-from utils.errors import UserError, require_extra, warn_once
+from utils.errors import UserError, require_extra
 from utils.imports import import_module, vet_import, wrapper_classes
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
@@ -164,10 +164,12 @@ def _vet_spec(source: str, data: Path, env_module: str) -> None:
         )
 
 
-def read_columns(source: str, observation_space: gym.Space | None = None, as_released: bool = False) -> Columns:
+def read_columns(
+    source: str, doubts: list[str], observation_space: gym.Space | None = None, as_released: bool = False
+) -> Columns:
     """`observation_space` is the env's own. It sets the order in which nested observations are flattened.
 
-    `as_released` reads only the keys that format 1's runs were trained on.
+    What may be misread joins `doubts`. `as_released` reads only the keys that format 1's runs were trained on.
     """
     dataset = open_minari(source)
     with reading(source):
@@ -175,10 +177,10 @@ def read_columns(source: str, observation_space: gym.Space | None = None, as_rel
             return _read_minari(source, dataset, observation_space or dataset.observation_space)
         with open(source, "rb") as file:
             is_zip = file.read(4) == b"PK\x03\x04"
-        return (_read_npz if is_zip else _read_hdf5)(source, as_released)
+        return (_read_npz if is_zip else _read_hdf5)(source, doubts, as_released)
 
 
-def _present(source: str, file: Mapping[str, Any], as_released: bool) -> dict[str, str]:
+def _present(source: str, file: Mapping[str, Any], doubts: list[str], as_released: bool) -> dict[str, str]:
     """The file's own name for each key that it has."""
     names = {key: key for key in RELEASED_KEYS if key in file}
     for key, others in () if as_released else SPELLINGS.items():
@@ -188,15 +190,18 @@ def _present(source: str, file: Mapping[str, Any], as_released: bool) -> dict[st
         has = ", ".join(list(file)[:12])
         unclear = ". A done may be a time-out, so save the true ends as terminals" * ("dones" in names)
         raise UserError(f"the dataset {source} lacks {', '.join(missing)}; it has {has}{unclear}")
-    telling = [name for name in file if re.search("trunc|time.?out|termin|next.?(obs|state)", name, re.IGNORECASE)]
-    if ignored := [name for name in telling if name not in names.values() and not as_released]:
-        warn_once(f"the dataset {source} has {', '.join(ignored)}, which is not read; see the keys in the docs")
+    has_ends = len(names.keys() & set(ENDINGS)) > 1
+    lacking = {"timeouts": "trunc|time.?out|termin"} if not has_ends else {}
+    lacking |= {"next_observations": "next.?(obs|state)"} if "next_observations" not in names else {}
+    for key, signs in lacking.items():
+        for name in (name for name in file if name not in names.values() and re.search(signs, name, re.IGNORECASE)):
+            doubts.append(f"the dataset {source} has {name}, which is not read; rename it to {key}, or take it out")
     return names
 
 
-def _read_npz(source: str, as_released: bool) -> Columns:
+def _read_npz(source: str, doubts: list[str], as_released: bool) -> Columns:
     with zipfile.ZipFile(source) as archive, np.load(source, allow_pickle=False) as file:
-        names = _present(source, file, as_released)
+        names = _present(source, file, doubts, as_released)
         sizes = [archive.getinfo(f"{name}.npy").file_size for name in names.values()]
         check_room(source, sum(sizes) + max(sizes) // 2)  # one float64 array and its float32 copy meet in memory
         with np.errstate(over="ignore"):  # the infinity is then refused by its row
@@ -218,7 +223,7 @@ def _read_d3rlpy_2(source: str, file: Any) -> Columns:
     return {key: np.concatenate(parts.pop(key)) for key in REQUIRED[:3]} | dict(terminals=terminals, timeouts=timeouts)
 
 
-def _read_hdf5(source: str, as_released: bool) -> Columns:
+def _read_hdf5(source: str, doubts: list[str], as_released: bool) -> Columns:
     require_extra("offline", "h5py")
     import h5py
 
@@ -227,7 +232,7 @@ def _read_hdf5(source: str, as_released: bool) -> Columns:
     with h5py.File(source, "r") as file:
         if "num_episodes" in file and "columns" in file:
             return _read_d3rlpy_2(source, file)
-        stored = {key: file[name] for key, name in _present(source, file, as_released).items()}
+        stored = {key: file[name] for key, name in _present(source, file, doubts, as_released).items()}
         if "discrete_action" in file and file["discrete_action"][()]:
             raise UserError(f"the dataset {source} has discrete actions, and this script needs continuous ones")
         if "episode_terminals" in file and "discrete_action" in file and "version" not in file:

@@ -9,13 +9,13 @@ MOST_ENVS = 1024
 PROBE = 2000  # rows on which an order is tried
 
 
-def repaired(columns: Columns, source: str) -> Columns:
-    """Each column is (rows, width). What is changed is said."""
+def repaired(columns: Columns, source: str, doubts: list[str]) -> Columns:
+    """Each column is (rows, width). What is changed is said, and what may be misread joins `doubts`."""
     filled = _filled_rows(columns)
     if unfilled := len(columns["rewards"]) - filled:
         warn_once(f"the dataset {source} ends in {unfilled:,} rows of zeros, as an unfilled buffer; they are left out")
         columns = {key: column[:filled] for key, column in columns.items()}
-    if (envs := _interleaved_envs(columns, source)) > 1:
+    if (envs := _interleaved_envs(columns, source, doubts)) > 1:
         warn_once(f"the dataset {source} has the rows of {envs} envs in turn; they are sorted by env")
         _sort_by_env(columns, envs)
     if "next_observations" in columns:
@@ -37,7 +37,7 @@ def _filled_rows(columns: Columns) -> int:
     return rows
 
 
-def _interleaved_envs(columns: Columns, source: str) -> int:
+def _interleaved_envs(columns: Columns, source: str, doubts: list[str]) -> int:
     """The distance in rows at which a step continues another."""
     obs = columns["observations"][: PROBE + MOST_ENVS]
     strides = range(1, min(MOST_ENVS, len(obs) // 4) + 1)
@@ -59,9 +59,9 @@ def _interleaved_envs(columns: Columns, source: str) -> int:
     ends = np.flatnonzero(_ends(columns))
     if len(ends) >= envs and ends[envs - 1] - ends[0] == envs - 1:
         return envs
-    warn_once(
-        f"in the dataset {source}, a row is far nearer to the one {envs} rows on than to the next; if they are the "
-        f"steps of {envs} envs in turn, they are misread: add next_observations, or save one env after another"
+    doubts.append(
+        f"in the dataset {source}, a row is far nearer to the one {envs} rows on than to the next, as if they were the "
+        f"steps of {envs} envs in turn; add next_observations, or save one env after another"
     )
     return 1
 

@@ -89,9 +89,11 @@ def _recorded_env(args: Any, minari: Any, spec: EnvSpec) -> dict[str, Any]:
     elif not wrappers and hasattr(args, "wrappers"):
         wrappers = tuple(metadata.get("wrappers") or _respelt(had))
         vet_wrappers(wrappers, home_of(data))
-    if len(had) > len(wrappers):
-        names = ", ".join(wrapper.name for wrapper in had)
-        warn_once(f"the dataset's env had wrappers that this run lacks ({names}), so the task may differ")
+    if had and not (wrappers or began or args.env_id):
+        raise UserError(
+            f"the dataset's env had wrappers that cannot be rebuilt ({', '.join(wrapper.name for wrapper in had)}); "
+            f"name them with --wrappers, or type --env-id {env_id} if the data fits the env without them"
+        )
     scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
     return dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=scores * (len(scores) == 2))
 
@@ -120,7 +122,7 @@ def _without_env(args: Any, minari: Any, typed: Collection[str]) -> dict[str, An
     if args.env_id == NO_ENV and args.env_kwargs:  # from a run or a model
         return found
 
-    columns, metadata = read_columns(args.dataset), {} if minari is None else minari.storage.metadata
+    columns, metadata = read_columns(args.dataset, []), {} if minari is None else minari.storage.metadata
     steps = columns["padding"] == 0 if "padding" in columns else True
     actions = _range(columns["actions"], steps)
     if minari is not None and minari.action_space.is_bounded():

@@ -1,5 +1,6 @@
 """Writing a new Minari dataset, whole or not at all."""
 
+import os
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ def free_path(dataset_id: str, flag: str) -> Path:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise UserError(f"{flag} takes an id such as hopper/mine-v0, not {dataset_id!r}") from None
+    if root := os.environ.get("MINARI_DATASETS_PATH"):  # Minari cannot write under a relative one
+        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(root)
     try:
         path = get_dataset_path(dataset_id)
     except OSError as error:

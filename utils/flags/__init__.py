@@ -30,7 +30,7 @@ from utils.flags.saved import (
 )
 from utils.flags.spelling import respell, spell
 from utils.ranges import check_ranges, flag, parts
-from utils.run_flags import STEERING_FLAGS, frozen, run_flags
+from utils.run_flags import OUTWARD_FLAGS, STEERING_FLAGS, frozen, run_flags
 
 ArgsT = TypeVar("ArgsT")
 
@@ -137,6 +137,10 @@ def _refuse_idle_flags(flags: Any, typed: Collection[str]) -> None:
         raise UserError("--evaluate does not train, so it cannot go with --resume or --init-from")
     if flags.record_dataset and not flags.evaluate:
         raise UserError("--record-dataset records what --evaluate PATH plays; add that flag")
+    if flags.hf_public and not flags.upload_model:
+        raise UserError("--hf-public opens what --upload-model uploads; add that flag")
+    if flags.export_without_wrappers and not flags.export:
+        raise UserError("--export-without-wrappers is for the file that --export FILE writes; add that flag")
     if flags.export and not flags.evaluate:
         raise UserError("--export writes the model that --evaluate PATH names; add that flag")
     for name in ("record_gait", "damage_table"):
@@ -159,7 +163,7 @@ def _refuse_idle_flags(flags: Any, typed: Collection[str]) -> None:
 def _resumed(
     args_type: Any, typed: dict[str, list[str]], run_dir: Path, config: dict[str, Any], implied: dict[str, Any]
 ) -> Any:
-    saved = flags_in(config)
+    saved = {name: value for name, value in flags_in(config).items() if name not in OUTWARD_FLAGS}
     if "env_kwargs" in typed:  # the command that began the run goes on meaning what it meant
         spelling = {pair: as_format_1_read_it(pair) for pair in typed["env_kwargs"][1:]}
         pairs = [then if then in saved.get("env_kwargs", ()) else pair for pair, then in spelling.items()]
@@ -169,10 +173,15 @@ def _resumed(
     args = _parse(args_type, typed, defaults_of(args_type) | saved | implied)
     check_same_run(args, config)
     _refuse_idle_flags(run_flags(args), typed)
-    if folder.is_finished(run_dir, args.total_timesteps):
+    flags = run_flags(args)
+    owes_upload = flags.upload_model and (run_dir / folder.UPLOAD_OWED).exists()
+    if folder.is_finished(run_dir, args.total_timesteps) and not owes_upload:
         print(f"{run_dir} is finished; a larger --total-timesteps extends it")
         raise SystemExit(0)
     vet_modules(run_dir, saved, args, typed)
+    for name in ("track", "upload_model"):
+        if flags_in(config).get(name) and not getattr(flags, name) and name not in typed:
+            print(f"this run had {flag(name)}, which is on only where it is typed")
     return args
 
 
@@ -180,7 +189,7 @@ def _saved_for_playing(
     path: str | Path, model_settings: ModelSettings, args_type: Any, env_given: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags to play with, and those of them that the model depends on."""
-    once_only = STEERING_FLAGS - {"eval_episodes", "total_timesteps", "hf_entity"} | {"init_from"}
+    once_only = STEERING_FLAGS - {"eval_episodes", "total_timesteps"} | {"init_from"}
     saved = {name: value for name, value in flags_in(folder.config_beside(path)).items() if name not in once_only}
     if not saved.get("eval_episodes"):
         saved.pop("eval_episodes", None)

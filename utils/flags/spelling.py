@@ -17,7 +17,7 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) -> dict[str, list[str]]:
     """For each field that `argv` sets, the arguments that make tyro set it."""
     annotations = get_type_hints(args_type)
-    switches = [name for name, annotation in annotations.items() if annotation is bool]
+    switches = [name for name, annotation in annotations.items() if annotation in (bool, bool | None)]
     typed: dict[str, list[str]] = {}
     for spelt, values in group(argv):
         if spelt == "--_wandb":  # an agent's own notes, which it spells like a swept flag
@@ -33,11 +33,12 @@ def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) ->
                 f"unknown flag {spelt}; " + (f"did you mean {flag(nearest[0])}?" if nearest else "see --help")
             )
 
-        if name in switches:
+        if name in switches and not (values == ["None"] and annotations[name] is not bool):
             on = BOOLEANS.get(" ".join(values).lower()) if values else True
             if on is None:
                 raise UserError(f"{spelt} takes true, false or nothing, not {' '.join(values)!r}")
-            typed[name] = [flag(name if on != negated else f"no_{name}")]
+            on = on != negated
+            typed[name] = [spell(name, on) if annotations[name] is bool else f"{flag(name)}={on}"]
             continue
 
         kinds = [get_origin(part) or part for part in parts(annotations[name])]

@@ -40,7 +40,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return (self.run_dir / folder.RESULTS).exists()
+        return (self.run_dir / folder.RESULTS).exists() and not (self.run_dir / folder.UPLOAD_OWED).exists()
 
     def receipt(self, kind: str) -> Path:
         """The file with the id of the process or the Slurm job that last had the run."""

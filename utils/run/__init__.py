@@ -4,8 +4,8 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import pstdev
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,24 +14,26 @@ import jax
 
 from envs.machine import usable_cores
 from utils import folder
-from utils.errors import EnvFault, NotFiniteError, UserError, require_extra, warn
+from utils.errors import EnvFault, NotFiniteError, UnfitWrapper, UserError, require_extra, warn
 from utils.flags.saved import check_same_run
 from utils.generators import GlobalGenerators
 from utils.ranges import check_ranges
 from utils.run import checkpoint, hub, start
 from utils.run.console import Progress, unbreakable_output
-from utils.run.events import EventLog, markdown_table
+from utils.run.events import EventLog, markdown_table, read_curve
 from utils.run.keeping import Keeper
 from utils.run.signals import StopSignals
 from utils.run.tracking import Tracker
-from utils.run_flags import run_flags
-from utils.scores import numbers_in, summarize
+from utils.run_flags import outward_flags, run_flags
+from utils.scores import numbers_in, summarize, yes_or_no
 
 StateT = TypeVar("StateT")
 
 
 class Plays(Protocol):
     """What a run needs of `evals.policy.Evaluator`."""
+
+    run_dir: Path | None
 
     def play(self, state: Any, video: Path) -> Generator[dict[str, Any], None, None]: ...
 
@@ -46,6 +48,7 @@ class Position:
     evaluation_asked_at: int | None = None  # the last step given to `evaluate_if_due`
     logged_at: dict[str, int] = dataclasses.field(default_factory=dict)  # by tag
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    yes_or_no: list[str] = dataclasses.field(default_factory=list)  # keys of `info` that count as 0 where they lack
 
 
 def passes_multiple(earlier: int, step: int, frequency: int) -> bool:
@@ -64,14 +67,16 @@ class Run(Generic[StateT]):
         model_suffix: str = ".cleanrl_model",
         device: str | None = None,
         offline_steps: int = 0,
+        scheduled: bool = True,
     ) -> None:
+        """`scheduled` says whether what is learnt at a step depends on `total_timesteps`, as a decaying rate does."""
         check_ranges(args)
         self.args, self._flags = args, run_flags(args)
         if self._flags.track:
             require_extra("wandb", "wandb")
         if self._flags.upload_model and not self._flags.save_model:
             raise UserError("--upload-model needs the model; leave out --no-save-model")
-        self._repo_id = hub.repository(args) if self._flags.upload_model else None
+        self._repo_id = hub.repository(args, Path(script)) if self._flags.upload_model else None
         self._script, self._save_model, self._evaluator = Path(script), save_model, evaluator
         self._model_name = folder.safe_name(self._flags.exp_name) + model_suffix
         self._device = device or jax.devices()[0].device_kind
@@ -81,7 +86,11 @@ class Run(Generic[StateT]):
         self._last_evaluation: tuple[int, list[float], dict[str, float]] | None = None
         self._best_name = ("best-so-far" if self._model_name == f"best{model_suffix}" else "best") + model_suffix
         self._unread: list[tuple[int, dict[str, Any]]] = []  # steps and metrics that `log` has not looked at
-        self._step_under_way, self._has_second_env = 0, False
+        self._step_under_way, self._has_second_env, self._scheduled = 0, False, scheduled
+        self._envs: list[Any] = []
+        self._whole: tuple[int, StateT] | None = None  # the last step that is complete, and its state
+        self._generators: dict[str, Any] | None = None  # training's global ones, while it is paused
+        self._is_rescuing = self._is_rescued = False
 
     def __enter__(self) -> "Run[StateT]":
         with ExitStack() as stack:
@@ -89,14 +98,19 @@ class Run(Generic[StateT]):
             stack.enter_context(unbreakable_output())
             self.dir = stack.enter_context(start.claim(self._flags, self._script, self._model_name))
             self._cleanup = stack.pop_all()
-        self._keeper = Keeper(self.dir, {})
+        self._keeper, self._evaluator.run_dir = Keeper(self.dir, {}), self.dir
+        self._signals.when_overdue = self._give_up_waiting
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._signals.when_overdue = lambda: None
         with self._cleanup:
+            if isinstance(error, Exception) and not isinstance(error, UnfitWrapper) and self._rescue():
+                self._say_how_to_continue("the env failed")
             if self._tracker and not isinstance(error, KeyboardInterrupt):
                 self._tracker.finish(exit_code=int(error is not None), signalled=isinstance(error, SystemExit))
-            if isinstance(error, EnvFault) and not self._at.step and self._saved_step is None:
+            is_refused = isinstance(error, UnfitWrapper) or (isinstance(error, EnvFault) and not self._at.step)
+            if is_refused and self._saved_step is None:
                 for name in self._keeper.created:  # so that the same command can follow once the env is mended
                     (self.dir / name).unlink()
         if isinstance(error, NotFiniteError):
@@ -114,8 +128,10 @@ class Run(Generic[StateT]):
         and anything with `state_dict` and `load_state_dict`.
         """
         for name in (name for name, value in objects.items() if isinstance(value, int | float | str | jax.Array)):
-            warn(f"a resume cannot give {name} back, since it cannot change in place; put it in State, or in a list")
+            if not (self.dir / folder.CHECKPOINT).exists():
+                raise UserError(f"a resume could not give {name} back in place; put it in State, or in a list")
         self._objects = {name: checkpoint.as_leaf(value) for name, value in objects.items()}
+        self._envs = [value for value in objects.values() if getattr(value, "is_env", False)]
         config = folder.read_config(self.dir)
         if config:
             check_same_run(self.args, config)
@@ -129,16 +145,18 @@ class Run(Generic[StateT]):
             checkpoint.snapshot(self._tree(state))  # what cannot be saved should fail now
             if self._flags.init_from:
                 folder.warn_if_edited(self._flags.init_from, self._script)
-        self._check_second_env()
+        with self._signals.nothing_to_save():
+            self._check_second_env()
         self._begin(config or start.new_config(self._script, self._device))
         self._resumed_at = self._at.step
+        self._at.evaluation_owed &= self._flags.eval_frequency > 0
         if self._at.evaluation_owed:
             self._evaluate_midway(self._at.step, state)
         elif self._at.evaluation_asked_at is not None:  # a loop may save before it evaluates
             self.evaluate_if_due(self._at.step, state)
         if self._at.evaluation_owed:  # cut short again, and the checkpoint still owes it
             raise self._stop()
-        self._step_under_way = self._at.step + 1
+        self._step_under_way, self._whole = self._at.step + 1, (self._at.step, state)
         return self._at.step, state
 
     def log(self, step: int, metrics: Mapping[str, Any], every: int = 1) -> None:
@@ -164,7 +182,13 @@ class Run(Generic[StateT]):
     def log_episode(self, step: int, info: Mapping[str, Any]) -> None:
         """`info` is that of the episode's last step."""
         totals = {"charts/episodic_return": info["episode"]["r"], "charts/episodic_length": info["episode"]["l"]}
-        self._write(step, totals | {f"info/{key}": value for key, value in numbers_in(info).items()})
+        for key in (key for key in yes_or_no(info) if key not in self._at.yes_or_no):
+            self._at.yes_or_no.append(key)
+            if not len(read_curve(self.dir, f"info/{key}").steps):
+                for earlier in read_curve(self.dir, "charts/episodic_return").steps:
+                    self._events.scalars(int(earlier), {f"info/{key}": 0})
+        numbers = dict.fromkeys(self._at.yes_or_no, 0.0) | numbers_in(info)
+        self._write(step, totals | {f"info/{key}": value for key, value in numbers.items()})
         self._progress.add_return(info["episode"]["r"])
 
     def evaluate_if_due(self, step: int, state: StateT) -> dict[str, Any] | None:
@@ -180,6 +204,7 @@ class Run(Generic[StateT]):
         """End the step. After a stop signal, this saves and exits."""
         due, stopping = passes_multiple(self._at.step, step, self._flags.checkpoint_frequency), self._signals.received
         self._at.step = self._step_under_way = step
+        self._whole = step, state
         self._progress.advance(step)
         if due or stopping:
             self._save(state)
@@ -204,8 +229,9 @@ class Run(Generic[StateT]):
             self._keeper.write_model(self._model_name, self._model(state))
         if self._saved_step != step:
             self._save(state)
-        for env in (value for value in self._objects.values() if getattr(value, "is_env", False)):
-            env.close()  # a robot or a licensed simulator may allow only one connection
+        with self._paused(step, state):
+            for env in self._envs:
+                env.close()  # a robot or a licensed simulator may allow only one connection
         if not self._evaluate(step, state):
             raise self._stop()
 
@@ -219,6 +245,8 @@ class Run(Generic[StateT]):
             self._write(step, {f"eval/{key}": value for key, value in estimates.items()})
         totals = {"global_step": step, "total_timesteps": self.args.total_timesteps, "seconds": self._seconds()}
         results = means | estimates | totals | {"eval_returns": returns}
+        if self._repo_id:
+            folder.write_bytes(self.dir / folder.UPLOAD_OWED, b"")
         folder.write_json(self.dir / folder.RESULTS, results)
         self._signals.release()  # nothing is left to lose
 
@@ -236,7 +264,7 @@ class Run(Generic[StateT]):
         if video:
             print(f"video: {video}")
         if self._repo_id:
-            hub.upload(self._repo_id, self.dir, self.args, self._script, returns, video)
+            hub.upload(self._repo_id, self.dir, self.args, self._script, results, video)
         return results
 
     def _check_unread(self) -> None:
@@ -269,8 +297,10 @@ class Run(Generic[StateT]):
             self._tracker = Tracker(args, self.dir.resolve().name, config.get("wandb_id"), self._signals)
             config["wandb_id"] = self._tracker.run.id
         start.keep_script(self.dir, config, self._script, step)
-        (self.dir / folder.RESULTS).unlink(missing_ok=True)  # a run that is being extended is unfinished again
         self._keeper.config = config
+        self._keeper.set_aside_results(args.total_timesteps)  # a run that is being extended is unfinished again
+        if step > self._offline_steps and self._scheduled and "args" in config:
+            self._keeper.note_schedule(step, args.total_timesteps)
         self._keeper.note(
             format_version=folder.FORMAT_VERSION,
             args=dataclasses.asdict(args) | {"run_dir": None, "resume": False},  # the folder may move
@@ -319,14 +349,51 @@ class Run(Generic[StateT]):
 
     def _stop(self) -> SystemExit:
         assert self._signals.received
-        self._progress.close()
-        print(f"{self._signals.received.name}: saved at step {self._at.step}. To continue:")
-        print(folder.command(self._script, "--resume", "--run-dir", self.dir))
+        self._say_how_to_continue(self._signals.received.name)
         return SystemExit(128 + self._signals.received)
 
+    def _say_how_to_continue(self, cause: str) -> None:
+        self._progress.close()
+        print(f"{cause}: saved at step {self._at.step}. To continue:")
+        print(folder.command(self._script, "--resume", "--run-dir", self.dir, *outward_flags(self.args)))
+
+    @contextmanager
+    def _paused(self, step: int, state: StateT) -> Iterator[None]:
+        """Around other work with the simulator, between two steps. An exception leaves the run paused."""
+        self._whole, self._generators = (step, state), GlobalGenerators.state_dict()
+        yield
+        self._generators = None
+
+    def _rescue(self) -> bool:
+        """Save the last whole step, if the simulator has the floor. Anywhere else, the state may be half updated."""
+        mid_step = any(getattr(env, "is_mid_step", False) for env in self._envs)
+        if self._is_rescuing or not (self._whole and self._whole[0] and (mid_step or self._generators)):
+            return self._is_rescued
+        self._is_rescuing, (self._at.step, state) = True, self._whole
+        if self._generators:
+            GlobalGenerators.load_state_dict(self._generators)
+        try:
+            if mid_step or self._saved_step != self._at.step:
+                self._save(state)
+        except Exception as error:
+            warn(f"step {self._at.step} could not be saved ({error}), so any earlier checkpoint stays")
+        else:
+            self._is_rescued = True
+        return self._is_rescued
+
+    def _give_up_waiting(self) -> None:
+        """Called from a signal handler, and so before the simulator can catch or delay an exception."""
+        if self._rescue():
+            raise self._stop()
+        if not self._is_rescuing and any(getattr(env, "is_mid_step", False) for env in self._envs):
+            raise SystemExit(128 + (self._signals.received or 0))  # in the very first step
+
     def _evaluate_midway(self, step: int, state: StateT) -> None:
+        self._at.evaluation_owed = True
+        with self._paused(step, state):
+            failure = self._second_env_failure()
         self._at.evaluation_owed = False
-        if failure := self._second_env_failure():
+        if failure:
             warn(f"step {step} is not evaluated, since a second env cannot be built ({failure!r})")
         else:
             self._evaluate(step, state)
@@ -337,7 +404,7 @@ class Run(Generic[StateT]):
             return True
         self._at.evaluation_owed, self._step_under_way = True, step
         last_infos: list[dict[str, Any]] = []
-        with closing(self._evaluator.play(state, self._video(step))) as episodes:
+        with self._paused(step, state), closing(self._evaluator.play(state, self._video(step))) as episodes:
             for info in episodes:
                 last_infos.append(info)
                 if self._signals.received:

@@ -3,17 +3,18 @@
 import html
 import os
 import re
+import struct
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.metadata import create_summary_metadata
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from utils.folder import writing
@@ -69,7 +70,7 @@ class EventLog:
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
         with writing(self.path):
-            RecordWriter(self.file).write(event.SerializeToString())
+            self.file.write(framed(event.SerializeToString()))
             self.file.flush()
 
 
@@ -79,21 +80,39 @@ class Curve(NamedTuple):
     times: np.ndarray  # seconds since the epoch
 
 
-def _records(path: Path) -> Iterator[bytes]:
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)  # as TFRecord masks it
+
+
+def framed(record: bytes) -> bytes:
+    length = struct.pack("<Q", len(record))
+    return length + _checksum(length) + record + _checksum(record)
+
+
+def records(path: Path) -> Iterator[bytes]:
+    """Up to the first that is damaged or incomplete."""
     content, start = path.read_bytes(), 0
-    # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
     while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
-        yield content[start + 12 : end]
+        record = content[start + 12 : end]
+        if framed(record) != content[start : end + 4]:
+            return
+        yield record
         start = end + 4
 
 
-def ends_in_mid_record(path: Path) -> bool:
-    return sum(len(record) + 16 for record in _records(path)) < path.stat().st_size
+def flaw_of(path: Path) -> str:
+    """Whether the file is damaged, or only cut short, as by a kill in the middle of a write."""
+    rest = path.read_bytes()[sum(len(record) + 16 for record in records(path)) :]
+    is_cut = len(rest) < 12 or (
+        _checksum(rest[:8]) == rest[8:12] and int.from_bytes(rest[:8], "little") + 16 > len(rest)
+    )
+    return "" if not rest else "cut short" if is_cut else "damaged"
 
 
 def read_events(path: Path, containing: bytes) -> Iterator[Event]:
-    """The whole events of one file. TensorBoard's own reader checksums and parses every event, wanted or not."""
-    return (Event.FromString(record) for record in _records(path) if containing in record)
+    """The sound events of one file. TensorBoard's own reader parses every event, wanted or not."""
+    return (Event.FromString(record) for record in records(path) if containing in record)
 
 
 def read_curve(run_dir: Path, tag: str, training_time: bool = False) -> Curve:
@@ -108,8 +127,8 @@ def read_curve(run_dir: Path, tag: str, training_time: bool = False) -> Curve:
             (e.step, entry.simple_value, e.wall_time) for e in events for entry in e.summary.value if entry.tag == tag
         ]
         rows = np.array(found).reshape(-1, 3)
-        if training_time and (records := list(_records(path))):
-            first, last = (Event.FromString(records[end]).wall_time for end in (0, -1))
+        if training_time and (whole := list(records(path))):
+            first, last = (Event.FromString(whole[end]).wall_time for end in (0, -1))
             rows[:, 2] += seconds - first
             seconds += last - first
         if found:

@@ -1,24 +1,24 @@
 """Sharing a trained model on the Hugging Face Hub."""
 
-import dataclasses
 import hashlib
 import json
 import re
-import shlex
+from contextlib import suppress
 from pathlib import Path
-from statistics import fmean, pstdev
 from typing import Any
 
 from utils import folder
 from utils.errors import UserError, require_extra, warn
-from utils.models import model_bytes
-from utils.ranges import flag
-from utils.run.events import markdown_table, markdown_text
-from utils.run_flags import STEERING_FLAGS, run_flags
+from utils.flags.saved import flags_in
+from utils.models import model_bytes, with_tuples
+from utils.run import private
+from utils.run.card import Card
+from utils.run_flags import STEERING_FLAGS, outward_flags, run_flags
+from utils.scores import FLAWS
 
 
-def repository(args: Any) -> str:
-    """Where the model will go. Checks the login, so that one that cannot upload shows before training."""
+def repository(args: Any, script: Path) -> str:
+    """Where the model will go. What would stop the upload shows here, before training."""
     require_extra("hub", "huggingface_hub")
     from huggingface_hub import errors, get_token, utils, whoami
 
@@ -27,8 +27,16 @@ def repository(args: Any) -> str:
         raise UserError("--upload-model publishes a score, and --eval-episodes is 0")
     if not get_token():
         raise UserError("--upload-model needs a Hugging Face login; run `hf auth login`, or set HF_TOKEN")
-    name = re.sub(r"[-.]{2,}", "-", folder.safe_name(f"{args.env_id}-{flags.exp_name}") + f"-seed{flags.seed}")
+    private.check_script(script)
+    name = folder.safe_name("-".join(private.without_paths([args.env_id, flags.exp_name])))
+    name = re.sub(r"[-.]{2,}", "-", f"{name}-seed{flags.seed}")
     repo_id = f"{flags.hf_entity}/{name}" if flags.hf_entity else name  # the Hub puts a bare name under the user's
+    if flags.hf_public:
+        keys = ", ".join(pair.partition("=")[0] for pair in flags.env_kwargs)
+        print(
+            f"--hf-public: anyone will be able to read {repo_id}, with the model, the script, the logs, a video and "
+            f"the value of every flag{f', those of --env-kwargs too ({keys})' * bool(keys)}"
+        )
     try:
         utils.validate_repo_id(repo_id)
         account = whoami()
@@ -57,96 +65,86 @@ def _may_write(token: dict[str, Any]) -> bool:
     return token.get("role") != "read"
 
 
-def _variant(settings: dict[str, Any], script: Path) -> str:
-    learnt = {name: value for name, value in settings.items() if name not in STEERING_FLAGS - {"total_timesteps"}}
-    return hashlib.sha256(script.read_bytes() + json.dumps(learnt, sort_keys=True, default=str).encode()).hexdigest()[
-        :8
-    ]
+def _claim(api: Any, repo_id: str, variant: str, is_private: bool) -> Any:
+    """The repository's address. The first variant has the plain name, and any other adds its digest.
+
+    Nothing goes into a repository that is more open, or less, than was asked for.
+    """
+    owner, slash, name = repo_id.rpartition("/")
+    for suffix in ("", f"-{variant}", f"-{variant}-{'private' if is_private else 'public'}"):
+        candidate = owner + slash + name[: 96 - len(suffix)].rstrip(".-") + suffix  # a name has at most 96
+        url = api.create_repo(candidate, private=is_private, exist_ok=True)
+        info, is_empty = api.model_info(url.repo_id), set(api.list_repo_files(url.repo_id)) <= {".gitattributes"}
+        if info.private == is_private and (is_empty or (info.card_data or {}).get("variant") == f"v{variant}"):
+            return url
+    raise UserError(f"{url.repo_id} is taken by something else")
 
 
-def _claim(api: Any, repo_id: str, variant: str) -> Any:
-    """The repository's address. The first variant has the plain name, and any other adds its digest."""
-    try:
-        return api.create_repo(repo_id)
-    except Exception as error:
-        if _status(error) != 409:
-            raise
-    url = api.create_repo(repo_id, exist_ok=True)
-    card = api.model_info(url.repo_id).card_data
-    if card and card.get("variant") == f"v{variant}":
-        return url
-    owner, name = url.repo_id.split("/")
-    return api.create_repo(f"{owner}/{name[:87].rstrip('.-')}-{variant}", exist_ok=True)  # a name has at most 96
+def _contents(path: Path, script: Path) -> tuple[dict[str, bytes], dict[str, Any], dict[str, Any] | None]:
+    """The files, from the model to the script; the model's flags; and its run's config, if it is the final one."""
+    source, config = folder.folder_of(path), folder.config_beside(path)
+    is_final = bool(config and (path.is_dir() or path.name == config["model"]))
+    name = config["model"] if config and is_final else path.name
+    for file in (source / name, *(source / own for own in (folder.CONFIG, folder.CHECKPOINT) if config)):
+        if file.is_symlink():
+            raise UserError(f"{file} is a link, and an upload follows none; put the file itself there")
+    model, settings = private.model_without_paths(model_bytes(path))
+    flags = flags_in(config) or {key: with_tuples(value) for key, value in settings.items() if key != "format_version"}
+    hidden = STEERING_FLAGS - {"total_timesteps"} if is_final else STEERING_FLAGS  # an earlier model had fewer
+    flags = {key: value for key, value in flags.items() if key not in hidden}
+
+    own = {file.name: file for file in source.iterdir() if file.is_file() and not file.is_symlink()} if config else {}
+    scripts = [own[kept] for kept in config["scripts"] if kept in own] if config else []
+    private.check_script(script := scripts[-1] if scripts else script)
+    files = {name: model}
+    if config and is_final:
+        shared = private.without_paths(config) | {"checksums": {name: [folder.checksum(model)]}}
+        files[folder.CONFIG] = folder.as_json(shared)
+        files |= {log: private.log_without_paths(own[log]) for log in own if log.startswith("events.out.")}
+        files |= {folder.RESULTS: own[folder.RESULTS].read_bytes()} if folder.RESULTS in own else {}
+        files |= {earlier.name: earlier.read_bytes() for earlier in scripts[:-1] if not private.path_in(earlier)}
+    return files | {script.name: script.read_bytes()}, flags, config if is_final else None
 
 
-def upload(repo_id: str, path: Path, args: Any, script: Path, returns: list[float], video: Path | None) -> None:
+def upload(repo_id: str, path: Path, args: Any, script: Path, results: dict[str, Any], video: Path | None) -> None:
     """Commit the model at `path`, a run folder or a model file, with all that describes it."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    flags, source, config = run_flags(args), folder.folder_of(path), folder.config_beside(path)
-    if config and not (path.is_dir() or path.name == config["model"]):
-        config = None  # an earlier model, which the run's results do not describe
-    files: dict[str, Path | bytes] = {config["model"] if config else path.name: model_bytes(path)}
-    if config:
-        names = [folder.CONFIG, folder.RESULTS, *config["scripts"], *(log.name for log in source.glob("events.out.*"))]
-        files |= {name: source / name for name in names if (source / name).exists()}
-    else:
-        files[script.name] = script
-    if video:
-        files["replay.mp4"] = video
-    script_name = config["scripts"][-1] if config else script.name
-    kept_script = source / script_name if config and (source / script_name).exists() else script
-    variant = _variant(config["args"] if config else dataclasses.asdict(args), kept_script)
+    flags, (files, settings, config) = run_flags(args), _contents(path, script)
+    model_name, *_, script_name = files
+    described = files[script_name] + json.dumps(settings, sort_keys=True, default=str).encode()
+    variant = hashlib.sha256(described + (b"" if config else files[model_name])).hexdigest()[:8]
+    if video and not (video.is_symlink() or video.parent.is_symlink()):
+        files["replay.mp4"] = video.read_bytes()
+    flaws = [f" {key.replace('_', ' ').capitalize()}: {results[key]}." for key in FLAWS if key in results]
+    card = Card(
+        args,
+        settings,
+        results["eval_returns"],
+        remark="".join(flaws),
+        script=script_name,
+        model="." if config else f"./{model_name}",
+        can_be_repeated=bool(config and folder.RESULTS in files and not config.get("earlier_lengths")),
+        filmed="replay.mp4" in files,
+        variant=variant,
+    )
 
     api = HfApi()
     try:
-        url = _claim(api, repo_id, variant)
-        repo_id = url.repo_id
-        files["README.md"] = model_card(repo_id, args, script_name, returns, video is not None, variant).encode()
+        url = _claim(api, repo_id, variant, not flags.hf_public)
+        files["README.md"] = card.text(url.repo_id).encode()
         stale = [
             name
-            for name in api.list_repo_files(repo_id)
+            for name in api.list_repo_files(url.repo_id)
             if name not in files and name.startswith(("events.out.", "replay.mp4", folder.RESULTS))
         ]
         operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in files.items())]
-        api.create_commit(repo_id, operations, commit_message=f"Upload {flags.exp_name} on {args.env_id}")  # type: ignore[arg-type]
+        api.create_commit(url.repo_id, operations, commit_message=f"Upload {model_name}")  # type: ignore[arg-type]
     except Exception as error:
-        entity = ["--hf-entity", flags.hf_entity] if flags.hf_entity else []
-        again = folder.command(script, "--evaluate", path, "--upload-model", *entity)
+        wanted = [word for word in outward_flags(args) if word != "--track"]
+        again = folder.command(script, "--evaluate", path, *wanted)
         raise UserError(f"the upload failed ({error}). Nothing is lost; to try again: {again}") from error
-    print(f"uploaded to {url}")
-
-
-def model_card(repo_id: str, args: Any, script_name: str, returns: list[float], filmed: bool, variant: str) -> str:
-    from huggingface_hub import EvalResult, ModelCardData
-
-    flags, score = run_flags(args), f"{fmean(returns):.2f} +/- {pstdev(returns):.2f}"
-    result = EvalResult("reinforcement-learning", args.env_id, args.env_id, "mean_reward", score)
-    tags = [args.env_id, "reinforcement-learning", "deep-reinforcement-learning", "onefile-rl"]
-    header = ModelCardData(model_name=flags.exp_name, tags=tags, eval_results=[result], library_name="onefile-rl")
-    header["variant"] = f"v{variant}"  # with a letter, so that no YAML reader takes it for a number
-
-    hidden = STEERING_FLAGS - {"total_timesteps"}
-    settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in hidden}
-    train = ["python", script_name]
-    for name, value in settings.items():
-        if name in ("env_id", "seed") or value != getattr(type(args), name, None):
-            train += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
-    play = ["python", script_name, "--evaluate", ".", "--env-id", args.env_id]
-
-    def code(*commands: list[str]) -> str:  # indented, since text cannot close such a block
-        return "\n".join("    " + line for command in commands for line in shlex.join(command).splitlines())
-
-    sections = [
-        f"---\n{header.to_yaml()}\n---",
-        f"# {markdown_text(flags.exp_name)} on {markdown_text(args.env_id)}",
-        f"Trained with onefile-rl. Return over {len(returns)} greedy episodes: **{score}**.",
-        '<video controls src="replay.mp4"></video>' if filmed else "",
-        "## Play it",
-        code(["hf", "download", repo_id, "--local-dir", "."], play),
-        "## Train it again",
-        code(train),
-        "## Settings",
-        markdown_table(settings),
-    ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    with suppress(OSError):
+        if config:
+            (folder.folder_of(path) / folder.UPLOAD_OWED).unlink()
+    print(f"uploaded to {url}, which is {'public' if flags.hf_public else 'private'}")

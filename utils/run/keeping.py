@@ -23,6 +23,21 @@ class Keeper:
         self.created |= set() if (self.dir / name).exists() else {name}
         folder.write_bytes(self.dir / name, model)
 
+    def set_aside_results(self, total_timesteps: int) -> None:
+        """Keep a finished run's model and results under the names of their last step."""
+        results = folder.read_json(self.dir / folder.RESULTS)
+        if results and results["total_timesteps"] != total_timesteps:
+            model, suffix = self.dir / self.config["model"], f".step-{results['global_step']}"
+            if self.config["args"].get("save_model", True) and model.exists():
+                self.write_model(model.with_stem(model.stem + suffix).name, model.read_bytes())
+            with folder.writing(self.dir):
+                (self.dir / folder.RESULTS).replace(self.dir / f"results{suffix}.json")
+
+    def note_schedule(self, step: int, total_timesteps: int) -> None:
+        """A run whose schedule was laid out for another length up to `step` is a variant of its own."""
+        if (earlier := self.config["args"].get("total_timesteps", total_timesteps)) != total_timesteps:
+            self.note(earlier_lengths=[*self.config.get("earlier_lengths", ()), [step, earlier]])
+
     def keep_if_best(self, name: str, step: int, mean_return: float, model: Callable[[], bytes]) -> None:
         """The record is in the config, not the checkpoint, so that a resume from before it keeps the better model."""
         path, checksums = self.dir / name, self.config.get("checksums", {})

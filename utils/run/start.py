@@ -133,6 +133,7 @@ def new_config(script: Path, device: str) -> dict[str, Any]:
         "device": device,
         "cores": len(usable_cores()),
         "scripts": [],
+        "earlier_lengths": [],
     }
 
 

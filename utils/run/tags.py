@@ -34,7 +34,8 @@ def describe(state: Any, seen: dict[str, Any], action: np.ndarray, reward_scale:
     metrics |= {"debug/reward_scale": reward_scale} if args.normalize_reward else {}
     if "policy_loss" in seen:
         pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
-        metrics |= {"losses/policy_loss": seen["policy_loss"], "charts/mean_value": (pi * q).sum(-1).mean()}
+        metrics["losses/policy_loss"] = seen["policy_loss"]
+        metrics["charts/mean_value"] = (pi * q).sum(-1).mean() / reward_scale
         metrics |= {"debug/ent_bonus": alphas @ entropies, "debug/policy_ent_d": entropies[1], "debug/mean_q": q.mean()}
         metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0))}
         metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0))}

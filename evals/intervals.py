@@ -1,18 +1,19 @@
 """Intervals, aggregates and tests over seeds.
 
 The aggregates are those of Agarwal et al., "Deep RL at the Edge of the Statistical Precipice" (2021). Their intervals
-are not: with few seeds, a bootstrap's is far too narrow. `benchmarks/coverage.py` measures how often these hold.
+are not: with few seeds, a bootstrap's is far too narrow. These hold whatever the shape of the scores, which
+no interval of a mean does: it misses the seed in ten that fails. `benchmarks/coverage.py` measures how often they hold.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 ALPHA = 0.05
-# Where three seeds in ten fail, five seeds all succeed 17% of the time, and nothing in them shows what they missed.
-FEWEST_RUNS = 10  # for the interval of a mean or an interquartile mean
+FEWEST_RUNS = 6  # for the interval of a median: five seeds all fall on one side of it 6% of the time
+FEWEST_TO_POOL = 28  # for that of an interquartile mean: with fewer, the band reaches past the last run
 FEWEST_TO_COMPARE = 3  # for that of a probability of improvement
 
 Strata = Sequence[np.ndarray]
@@ -27,28 +28,27 @@ class Estimate(NamedTuple):
     high: float = np.nan
 
 
-def mean_and_margin(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over the first axis: the mean, and half the width of Student's 95% interval."""
-    mean = scores.mean(0)
-    if len(scores) < FEWEST_RUNS:
-        return mean, mean * np.nan
-    return mean, special.stdtrit(len(scores) - 1, 1 - ALPHA / 2) * scores.std(0, ddof=1) / np.sqrt(len(scores))
+def median_and_bounds(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the first axis. Each seed falls below the median as a coin falls, so two order statistics bound it."""
+    ordered, median = np.sort(scores, 0), np.median(scores, 0)
+    rank = int(stats.binom.ppf(ALPHA / 2, len(scores), 0.5))
+    return (median, ordered[rank - 1], ordered[-rank]) if rank else (median, median * np.nan, median * np.nan)
 
 
-def mean(scores: np.ndarray) -> Estimate:
-    value, margin = map(float, mean_and_margin(scores)) if len(scores) else (np.nan, np.nan)
-    return Estimate(value, value - margin, value + margin)
+def median(scores: np.ndarray) -> Estimate:
+    return Estimate(*map(float, median_and_bounds(scores))) if len(scores) else Estimate(np.nan)
 
 
 def interquartile_mean(scores: Strata) -> Estimate:
-    """The mean of the middle half's quantiles. The ends are the means of those quantiles' own binomial bounds."""
+    """The mean of the middle half. The ends are the same for the edges of Kolmogorov's band around the distribution."""
     ordered = np.sort(np.concatenate(scores))
     count = len(ordered)
     value = float(ordered[count // 4 : count - count // 4].mean())
-    if count < FEWEST_RUNS:
+    if count < FEWEST_TO_POOL:
         return Estimate(value)
-    below, above = stats.binom.interval(1 - ALPHA, count, np.linspace(0.25, 0.75, 51))  # scores under each quantile
-    return Estimate(value, *(ordered[rank.clip(0, count - 1).astype(int)].mean() for rank in (below - 1, above)))
+    shift, edges = stats.ksone.isf(ALPHA / 2, count), np.arange(count + 1) / count
+    low, high = (np.diff(edges.clip(0.25 + by, 0.75 + by)) @ ordered / 0.5 for by in (-shift, shift))
+    return Estimate(value, low, high)
 
 
 def probability_of_improvement(first: Strata, second: Strata) -> tuple[Estimate, float]:
@@ -95,13 +95,6 @@ def verdict(improvement: Estimate, p_value: float) -> str:
 
 
 def _lowest_chance(share: float, tosses: float) -> float:
-    """The lower end of the mid-p binomial interval."""
+    """The lower end of Clopper and Pearson's binomial interval."""
     heads, tails = share * tosses, (1 - share) * tosses
-    if heads < 1e-9:
-        return 0.0
-
-    def excess(chance: float) -> float:
-        as_many, more = special.betainc(heads, tails + 1, chance), special.betainc(heads + 1, tails + 1e-12, chance)
-        return (as_many + more) / 2 - ALPHA / 2
-
-    return optimize.brentq(excess, 0, 1)
+    return float(special.betaincinv(heads, tails + 1, ALPHA / 2)) if heads > 1e-9 else 0.0

@@ -1,0 +1,150 @@
+"""Trials of users' wrappers, for what a saved policy would lack: statistics, and the simulator's own state.
+
+New copies of the wrappers are run on a tape of the env's first steps, so training's env takes no further step.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from utils.errors import UnfitWrapper
+from utils.generators import GlobalGenerators, generators_preserved
+from wrappers.layers import layers
+
+TAPE_STEPS = 20
+TRIAL_STEPS, LEAST_PASSES = 400, 40  # some statistics wait for their first samples
+NOISE_FACTOR = 4  # a difference counts if it is so many times that between two like passes
+
+Pass = list[np.ndarray]  # the observations, and the actions
+
+
+class Tape(gym.Wrapper):
+    """Lies under the user's wrappers, which `rewrap` builds anew, and keeps the start of the first episode."""
+
+    spec = property(lambda self: self.env.spec)  # type: ignore[assignment]
+
+    def __init__(self, env: gym.Env, rewrap: Callable[[gym.Env], gym.Env], names: str) -> None:
+        super().__init__(env)
+        self.rewrap, self.names, self.is_full = rewrap, names, False
+        self.frames: list[tuple[Any, Any, dict]] = []  # observation, reward, info
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        self.is_full = len(self.frames) > 1
+        if not self.is_full:
+            self.frames = [(copy.deepcopy(result[0]), 0.0, result[-1])]
+        return result
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not self.is_full:
+            self.frames.append((copy.deepcopy(obs), reward, copy.copy(info)))
+            self.is_full = terminated or truncated or len(self.frames) > TAPE_STEPS
+        return obs, reward, terminated, truncated, info
+
+
+class Playback(gym.Env):
+    """Plays a tape, whatever the actions. Of the simulator it shows copies of the data, or if `live`, all of it."""
+
+    def __init__(self, tape: Tape, live: bool = False) -> None:
+        self._tape, self._live, self.was_read = tape, live, False
+        self.observation_space, self.action_space = copy.deepcopy((tape.observation_space, tape.action_space))
+        self.spec = tape.spec
+
+    @property
+    def unwrapped(self) -> Any:
+        self.was_read = True
+        return self._tape.unwrapped if self._live else self
+
+    def __getattr__(self, name: str) -> Any:
+        self.was_read, value = True, self._tape.get_wrapper_attr(name)
+        if name == "action_masks" or (callable(value) and not self._live):  # a method may command a machine
+            raise AttributeError(name)
+        return value if self._live else vars(self).setdefault(name, copy.deepcopy(value))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._time = 0
+        obs, _, info = self._tape.frames[0]
+        return copy.deepcopy(obs), copy.copy(info)
+
+    def step(self, action: Any) -> Any:
+        self._actions.append(spaces.flatten(self.action_space, action))
+        self._time, last = self._time + 1, len(self._tape.frames) - 1
+        obs, reward, info = self._tape.frames[min(self._time, last)]
+        return copy.deepcopy(obs), reward, False, self._time >= last, copy.copy(info)
+
+    def _passes(self, count: int) -> list[Pass]:
+        """For each pass of new wrappers over the tape: all that they show to the policy, and send to the env."""
+        env, passes = self._tape.rewrap(self), []
+        for _ in range(count):
+            GlobalGenerators.seed(0)
+            env.action_space.seed(0)
+            self._actions: list[Any] = []
+            seen = [spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
+            for _ in self._tape.frames:
+                obs, _, terminated, truncated, _ = env.step(env.action_space.sample())
+                seen.append(spaces.flatten(env.observation_space, obs))
+                if terminated or truncated:
+                    break
+            passes.append([np.hstack([[], *numbers]) for numbers in (seen, self._actions)])  # type: ignore[list-item]
+        return passes
+
+
+def _distances(one: Pass, other: Pass) -> np.ndarray:
+    pairs = [(a[: len(b)], b[: len(a)]) for a, b in zip(one, other, strict=True)]
+    return np.array([np.linalg.norm((a - b)[~np.isclose(a, b, rtol=1e-6, atol=0)]) for a, b in pairs])
+
+
+def _refusal(names: str, fix: str) -> UnfitWrapper:
+    return UnfitWrapper(f"{names} gathers statistics in training, which evaluation and the model would lack; {fix}")
+
+
+def refuse_statistics(env: gym.Env) -> None:
+    """Evaluation and a saved policy get a new env, so statistics that a wrapper gathers would not reach them."""
+    fixes = {
+        gym.wrappers.NormalizeReward: "the script's --normalize-reward or --reward-scale, or a fixed factor",
+        gym.wrappers.NormalizeObservation: "--normalize-obs where the script has it, or fixed bounds",
+    }
+    for layer in layers(env):
+        for kind, fix in fixes.items():
+            if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
+                raise _refusal(type(layer).__name__, f"use {fix}")
+
+
+def refuse_learning(tape: Tape) -> None:
+    """The same, for any wrappers that treat an episode otherwise once they have seen many."""
+    drift = noise = np.zeros(2)
+    with generators_preserved(), suppress(Exception):  # wrappers that need the real simulator cannot be tried
+        first, *rest = Playback(tape)._passes(max(LEAST_PASSES, TRIAL_STEPS // len(tape.frames)))
+        fresh, late = [first, *Playback(tape)._passes(1), *Playback(tape)._passes(1)], rest[len(rest) // 2 :]
+        noise = np.max(list(map(_distances, late, late[1:])), 0)
+        drift = np.min([_distances(one, other) for one in fresh for other in late], 0)
+    if (drift > NOISE_FACTOR * noise).any():
+        raise _refusal(tape.names, "use --normalize-obs or fixed values, or let its reset clear what it remembers")
+
+
+def refuse_simulator_reads(tape: Tape, env: gym.Env, policy: Callable) -> None:
+    """A loaded policy gets only what `reset` and `step` return. `env` is stepped only if wrappers look further."""
+    with generators_preserved():
+        with suppress(Exception):
+            (playback := Playback(tape))._passes(1)
+            if not playback.was_read:
+                return
+        obs = env.reset(seed=0)[0]
+        while not tape.is_full:
+            obs, _, terminated, truncated, _ = env.step(policy(obs))
+            tape.is_full |= terminated or truncated
+        [midway] = Playback(tape, live=True)._passes(1)
+        env.reset(seed=1)
+        [at_start], [again] = (Playback(tape, live=True)._passes(1) for _ in range(2))
+    if (_distances(midway, at_start) > NOISE_FACTOR * _distances(at_start, again)).any():
+        raise UnfitWrapper(
+            f"{tape.names} reads the simulator itself, and a loaded policy cannot see the one that you step; "
+            "let the env put those values into its observation or its info, or play the model with --evaluate"
+        )
