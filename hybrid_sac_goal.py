@@ -11,122 +11,106 @@ The critics' loss is the paper's. Where each choice has parameters of its own, i
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from evals.policy import Evaluator
-from utils.buffer import Batch
-from utils.errors import UserError, importing_extra, plain_errors, warn
-from utils.flags import parse_args, saved_args
-from utils.folder import has_checkpoint
-from utils.normalize import warn_if_badly_scaled
-from utils.ranges import Count, Finite, Fraction, Positive, PositiveInt, Seed, keyword
-from utils.run import Run
-from utils.run.tags import describe, is_goal, log_goals
-from utils.run_flags import settings_of
-from wrappers.benchmarks import with_normalization
-from wrappers.make import Episodes, Policy, make_env, unwrap_policy
+import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
+from evals import Agent
+from onefile_envs import is_benchmark
+from onefile_envs.published import published_view
+from utils import Batch, Run, RunArgs, UserError, flags, importing_extra, warn
+from wrappers import Episodes, Policy, make_env, make_envs
 from wrappers.mixed import Layout, mixed_wrappers
-from wrappers.vector import make_envs
 
 with importing_extra("torch"):
     import torch
     from torch import Tensor, nn
     from torch.nn.functional import layer_norm, softplus
 
-    from utils.pytorch import (
-        Standardize,
-        TorchGenerators,
-        TorchReplayBuffer,
-        compiled,
-        descend,
-        init_layer,
-        read_model,
-        restore_modules,
-        set_up_torch,
-        to_bytes,
-    )
+    from utils import pytorch
 
-ALIASES = {"gym_id": "env_id", "prod_mode": "track"}
-MODEL_SETTINGS = ("env_id", "hidden_sizes")
 ENTROPY_PER_PARAMETER, ENTROPY_SHARE = -1.5, 0.2  # the default targets
 FORBIDDEN = -1e9  # a masked choice's logit: its probability is exactly 0, and 0 log 0 stays 0
 
 
-@dataclass(frozen=True)
-class Args:
+@dataclass(frozen=True, kw_only=True)
+class Args(RunArgs):
     env_id: str = "Goal-v0"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
-    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
-    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
-    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
-    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
-    action_mask: bool = keyword(True, formerly=False)  # obey an action_mask in the env's info or Dict observation
-    mask_method: bool = keyword(True, formerly=False)  # where there is none, obey the env's action_masks()
-    total_timesteps: PositiveInt = 150_000  # env steps to train for
-    learning_starts: Count = 1000  # env steps of warm-up, with uniform actions and no updates
-    buffer_size: PositiveInt = 100_000  # transitions that the replay buffer keeps
-    batch_size: PositiveInt = 128  # transitions per gradient step
-    updates_per_step: Positive = keyword(0.25, formerly=1.0)  # critic steps per env step; may be below 1
-    gamma: Fraction = 0.95  # discount per step
-    reward_scale: Positive | None = None  # factor on the critics' rewards; it overrules the next flag
-    normalize_reward: bool = keyword(True, formerly=False)  # divide rewards by a running measure of their size
-    normalize_obs: bool | None = keyword(None, formerly=False)  # standardise observations; by default not benchmarks'
-    tau: Fraction = 0.1  # share of the way that the target critics move with each of their updates
-    target_network_frequency: PositiveInt = 1  # critic steps between updates of the target critics
-    policy_frequency: PositiveInt = 1  # every this many critic steps, the actor and the temperatures take their steps
-    policy_steps: PositiveInt | None = keyword(None)  # how many they then take; by default as many as the critics took
-    policy_lr: Positive = 1e-3  # Adam's step size for the actor
-    q_lr: Positive = 2e-3  # Adam's step size for the critics
+    action_mask: flags.Shapes[bool] = True  # obey an action_mask in the env's info or Dict observation
+    mask_method: bool = True  # where there is none, obey the env's action_masks()
+    total_timesteps: flags.PositiveInt = 150_000  # env steps to train for
+    learning_starts: flags.Count = 1000  # env steps of warm-up, with uniform actions and no updates
+    buffer_size: flags.BufferSize = 100_000  # transitions that the replay buffer keeps
+    batch_size: flags.BatchSize = 128  # transitions per gradient step
+    updates_per_step: flags.Positive = 0.25  # critic steps per env step; may be below 1
+    gamma: flags.Fraction = 0.95  # discount per step
+    reward_scale: flags.Positive | None = None  # factor on the critics' rewards; it overrules the next flag
+    normalize_reward: flags.Shapes[bool] = True  # divide rewards by a running measure of their size
+    normalize_obs: flags.Shapes[bool | None] = None  # standardise observations; by default not benchmarks'
+    tau: flags.Fraction = 0.1  # share of the way that the target critics move with each of their updates
+    target_network_frequency: flags.PositiveInt = 1  # critic steps between updates of the target critics
+    policy_frequency: flags.PositiveInt = 1  # every this many critic steps, the actor and the temperatures learn
+    policy_steps: flags.PositiveInt | None = None  # how many they then take; by default as many as the critics took
+    policy_lr: flags.Positive = 1e-3  # Adam's step size for the actor
+    q_lr: flags.Positive = 2e-3  # Adam's step size for the critics
     anneal_lr: bool = True  # lower those two step sizes linearly to 0 over the run
-    alpha_lr: Positive | None = None  # Adam's step size for log alpha; by default 3e-4, or more in a short annealed run
-    alpha: Positive = 0.1  # both temperatures; under --autotune, only their starting value
-    alpha_d: Positive | None = keyword(None)  # the same for the choices' temperature alone; by default --alpha
+    alpha_lr: flags.Positive | None = None  # Adam's step size for log alpha; by default 3e-4, or more in a short run
+    alpha: flags.Positive = 0.1  # both temperatures; under --autotune, only their starting value
+    alpha_d: flags.Positive | None = None  # the same for the choices' temperature alone; by default --alpha
     autotune: bool = True  # tune the temperatures towards --ent-c and --ent-d
-    max_alpha: Positive | None = keyword(1.0, formerly=None)  # tuning raises no temperature above this
-    ent_c: Finite | None = None  # target entropy of the parameters in use, in nats; by default -1.5 for each
-    ent_d: Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
-    multi_pass: bool = keyword(True, formerly=False)  # a choice's value sees only that choice's own parameters
-    equal_weights: bool = keyword(True, formerly=False)  # a choice's own parameters learn however unlikely it is
-    critic_norm: bool = keyword(True, formerly=False)  # layer normalisation after the critics' first product
-    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the ReLU layers in every network
-    log_std_min: Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
-    log_std_max: Finite = 0.0  # highest log standard deviation of a parameter, before tanh
-    weights_init: Literal["xavier", "orthogonal", "uniform", "kaiming"] = "kaiming"  # how weights start
-    bias_init: Literal["zeros", "uniform"] = "zeros"  # how biases start; uniform is within 1/sqrt(inputs)
-    cuda: bool = True  # use a GPU if there is one
+    max_alpha: flags.Positive | None = 1.0  # tuning raises no temperature above this
+    ent_c: flags.Finite | None = None  # target entropy of the parameters in use, in nats; by default -1.5 for each
+    ent_d: flags.Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
+    multi_pass: flags.Shapes[bool] = True  # a choice's value sees only that choice's own parameters
+    equal_weights: bool = True  # a choice's own parameters learn however unlikely it is
+    critic_norm: flags.Shapes[bool] = True  # layer normalisation after the critics' first product
+    hidden_sizes: flags.Widths = (128, 128)  # widths of the ReLU layers in every network
+    log_std_min: flags.Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
+    log_std_max: flags.Finite = 0.0  # highest log standard deviation of a parameter, before tanh
+    weights_init: flags.Initializes[Literal["xavier", "orthogonal", "uniform", "kaiming"]] = "kaiming"  # scheme
+    bias_init: flags.Initializes[Literal["zeros", "uniform"]] = "zeros"  # uniform is within 1/sqrt(inputs)
+    cuda: flags.Steers[bool] = True  # use a GPU if there is one
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
-    compile: bool = False  # run the losses through torch.compile, which needs a C++ compiler
-
-    seed: Seed = 1  # seeds the networks, the noise and the env
+    compile: flags.Steers[bool] = False  # run the losses through torch.compile, which needs a C++ compiler
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
-    resume: bool = False  # continue the run in --run-dir, or start it if there is none
-    checkpoint_frequency: Count = 25_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
-    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
-    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
-    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
-    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
-    capture_video: bool = False  # film the first episode of each evaluation
-    save_model: bool = True  # write the final model into the run's folder
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "cleanRL"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
-    hf_public: bool = keyword(False)  # make that repository public
-    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+    checkpoint_frequency: flags.Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
+
+
+def settle(args: Args) -> Args:
+    if args.log_std_min > args.log_std_max:
+        raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
+    if args.normalize_obs is None:  # published figures are without it, and other envs have units of their own
+        return replace(args, normalize_obs=not is_benchmark(args.env_id, args.wrappers))
+    return args
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """An action is one row, [*k, *u]: the choice in each discrete part, then all parameters in [-1, 1]."""
-    view = partial(mixed_wrappers, masked=args.action_mask, mask_method=args.mask_method)
+
+    def view(env: gym.Env) -> gym.Env:
+        return mixed_wrappers(published_view(env), masked=args.action_mask, mask_method=args.mask_method)
+
     return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, view, wrappers=args.wrappers)
+
+
+def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.Linear:
+    """A layer that starts as --weights-init and --bias-init say, times `gain`."""
+    layer = nn.Linear(inputs, outputs)  # its weights and biases start uniform
+    if args.weights_init == "xavier":
+        nn.init.xavier_uniform_(layer.weight)
+    elif args.weights_init == "orthogonal":
+        nn.init.orthogonal_(layer.weight)
+    elif args.weights_init == "kaiming":
+        nn.init.kaiming_normal_(layer.weight)
+    layer.weight.data *= gain
+    layer.bias.data *= gain if args.bias_init == "uniform" else 0
+    return layer
 
 
 class Actor(nn.Module):
@@ -134,12 +118,12 @@ class Actor(nn.Module):
 
     owner: Tensor  # (D, K): 1 where a choice uses a parameter
 
-    def __init__(self, obs_size: int, parameter_sizes: Layout | tuple[int, ...], args: Args) -> None:
+    def __init__(self, obs_size: int, layout: Layout, args: Args) -> None:
         super().__init__()
-        self.layout, sizes = Layout.of(parameter_sizes), [obs_size, *args.hidden_sizes]
+        self.layout, sizes = layout, [obs_size, *args.hidden_sizes]
         self.register_buffer("owner", torch.tensor(self.layout.owner, dtype=torch.float32))
         self.head_sizes = [sum(self.layout.parts), len(self.owner), len(self.owner)]
-        self.normalize: Any = Standardize(obs_size) if args.normalize_obs else nn.Identity()
+        self.normalize: Any = pytorch.Standardize(obs_size) if args.normalize_obs else nn.Identity()
         self.trunk = nn.ModuleList(init_layer(inputs, outputs, args) for inputs, outputs in pairwise(sizes))
         self.heads = init_layer(sizes[-1], sum(self.head_sizes), args, gain=0.01)  # small, for a broad first policy
         self.log_std_min, self.log_std_span = args.log_std_min, args.log_std_max - args.log_std_min
@@ -163,12 +147,14 @@ class Critics(nn.Module):
 
     uses: Tensor  # (K, D)
 
-    def __init__(self, obs_size: int, parameter_sizes: Layout | tuple[int, ...], args: Args) -> None:
+    def __init__(self, obs_size: int, layout: Layout, args: Args) -> None:
         super().__init__()
-        layout, self.norm = Layout.of(parameter_sizes), args.critic_norm
+        self.norm = args.critic_norm
         self.multi_pass = args.multi_pass and layout.is_exclusive
         self.register_buffer("uses", torch.tensor(layout.owner.T, dtype=torch.float32), persistent=False)
-        self.rewards: Any = Standardize(1) if args.normalize_reward else None  # their moments give the values' unit
+        self.rewards: Any = (
+            pytorch.Standardize(1) if args.normalize_reward else None
+        )  # their moments give the values' unit
         self.layers: Any = nn.ModuleList()
         for inputs, outputs in pairwise([obs_size + len(layout.owner), *args.hidden_sizes, sum(layout.parts)]):
             twins = [init_layer(inputs, outputs, args) for _ in range(2)]
@@ -201,13 +187,13 @@ class Temperatures(nn.Module):
         log_alphas = [math.log(args.alpha), math.log(args.alpha_d or args.alpha)]
         self.log_alphas = nn.Parameter(torch.tensor(log_alphas), requires_grad=args.autotune)
         self.highest = max(math.log(args.max_alpha or math.inf), *log_alphas)
-        per_size = [ENTROPY_PER_PARAMETER * (args.ent_c is None), ENTROPY_SHARE * (args.ent_d is None)]
+        per_size = [ENTROPY_PER_PARAMETER if args.ent_c is None else 0.0, ENTROPY_SHARE if args.ent_d is None else 0.0]
         self.register_buffer("target_entropies", torch.tensor([args.ent_c or 0.0, args.ent_d or 0.0]), persistent=False)
         self.register_buffer("per_size", torch.tensor(per_size), persistent=False)
 
 
 class State(NamedTuple):
-    """All that the learner remembers. A field added here is checkpointed with the rest."""
+    """All that the learner remembers. A field added here joins the checkpoint and the model."""
 
     actor: Actor
     critics: Critics
@@ -217,14 +203,23 @@ class State(NamedTuple):
     critic_optimizer: torch.optim.Optimizer
 
 
+def temperatures_rate(args: Args) -> float:
+    """A short run must cool too. Without annealing, nothing depends on a run's length, so it extends exactly."""
+    if args.alpha_lr:
+        return args.alpha_lr
+    updates = args.total_timesteps * args.updates_per_step
+    return max(3e-4, 4 / updates) if args.anneal_lr else 3e-4
+
+
 def init_state(args: Args, env: Episodes) -> State:
-    device = set_up_torch(args)
+    device = pytorch.set_up_torch(args.seed, args.cuda, args.torch_deterministic, args.compile)
     sizes = env.current_obs.size, env.get_wrapper_attr("layout")
     actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
     temperatures = Temperatures(args).to(device)
-    # A short run must cool too. Without annealing, nothing depends on a run's length, so it can be extended exactly.
-    alpha_lr = args.alpha_lr or max(3e-4, args.anneal_lr * 4 / (args.total_timesteps * args.updates_per_step))
-    groups: Any = [{"params": actor.parameters()}, {"params": temperatures.parameters(), "lr": alpha_lr}]
+    groups: list[dict] = [
+        {"params": actor.parameters()},
+        {"params": temperatures.parameters(), "lr": temperatures_rate(args)},
+    ]
     return State(
         actor=actor,
         critics=critics,
@@ -284,20 +279,23 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
 
     `step` is the env's step times --updates-per-step, so it rises by one with each update.
     """
-    remaining = 1 - args.anneal_lr * (step - 1) / (args.total_timesteps * args.updates_per_step)
-    state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
-    state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
+    if args.anneal_lr:
+        remaining = 1 - (step - 1) / (args.total_timesteps * args.updates_per_step)
+        state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * remaining
+        state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * remaining
 
     u = batch.action[:, len(state.actor.layout.parts) :]
-    q_losses = compiled(critic_losses, args.compile)(state, batch, torch.randn_like(u), args.gamma, reward_scale)
-    descend(state.critic_optimizer, q_losses.mean())
+    q_losses = pytorch.compiled(critic_losses, args.compile)(
+        state, batch, torch.randn_like(u), args.gamma, reward_scale
+    )
+    pytorch.descend(state.critic_optimizer, q_losses.mean())
     seen = {"q_losses": q_losses, "reward": batch.reward}
 
     if step % args.policy_frequency == 0:
         for _ in range(args.policy_steps or args.policy_frequency):
             noise = torch.randn_like(u)
-            policy_loss, alpha_losses, terms = compiled(actor_losses, args.compile)(state, batch.obs, noise)
-            descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
+            policy_loss, alpha_losses, terms = pytorch.compiled(actor_losses, args.compile)(state, batch.obs, noise)
+            pytorch.descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
             state.temperatures.log_alphas.data.clamp_(max=state.temperatures.highest)
         seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
 
@@ -330,10 +328,13 @@ def greedy_rows(actor: Actor, obs: Tensor) -> Tensor:
 
 def scale_of_rewards(state: State, args: Args) -> float:
     """The unit is the best reward, so that large penalties do not drown it. Until there is a gain, it is the worst."""
+    if args.reward_scale:
+        return args.reward_scale
     if seen := state.critics.rewards:
         unit = max(seen.highest[0], seen.root_mean_square() / 2) if seen.highest[0] > 0 else -seen.lowest[0]
-        return args.reward_scale or 1 / (unit or 1)
-    return args.reward_scale or (1 / 50 if is_goal(args.env_id) else 1.0)
+        return 1 / unit if unit else 1.0
+    is_goal = args.env_id.rpartition(":")[2] in ("Goal", "Goal-v0")
+    return 1 / 50 if is_goal else 1.0
 
 
 def updates_by(step: int, args: Args) -> int:
@@ -341,27 +342,64 @@ def updates_by(step: int, args: Args) -> int:
     return int(max(step, args.learning_starts) * args.updates_per_step)
 
 
+def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_scale: float, args: Args) -> dict:
+    """The tags to log, from the tensors that `update` returns."""
+    alphas = state.temperatures.log_alphas.detach().exp()
+    metrics = {f"losses/soft_q_value_{j + 1}_loss": loss for j, loss in enumerate(seen["q_losses"])}
+    metrics |= {"losses/qf_loss": seen["q_losses"].mean(), "losses/alpha": alphas[0], "losses/alpha_d": alphas[1]}
+    metrics |= {"debug/mean_r": reward_scale * seen["reward"].mean(), "actions/discrete": action[0] + 1}
+    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[len(state.actor.layout.parts) :])}
+    if args.normalize_reward:
+        metrics["debug/reward_scale"] = torch.tensor(reward_scale)
+    if "policy_loss" in seen:
+        pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
+        metrics["losses/policy_loss"] = seen["policy_loss"]
+        metrics["charts/mean_value"] = (pi * q).sum(-1).mean() / reward_scale
+        metrics |= {"debug/ent_bonus": alphas @ entropies, "debug/policy_ent_d": entropies[1], "debug/mean_q": q.mean()}
+        metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0))}
+        metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0))}
+        if args.autotune:
+            metrics["losses/alpha_loss"], metrics["losses/alpha_d_loss"] = seen["alpha_losses"]
+    return metrics
+
+
+@dataclass
+class Tally:
+    """Since charts/p_goal was last logged."""
+
+    episodes: float = 0
+    goals: float = 0
+
+
+def log_episode(run: Run, step: int, info: dict[str, Any], tally: Tally) -> None:
+    """On Goal, also each hundred episodes' share of goals."""
+    run.log_episode(step, info)
+    run.log(step, {"charts/episode_reward": info["episode"]["r"], "charts/episode_length": info["episode"]["l"]})
+    if "p_goal" in info:
+        tally.episodes += 1
+        tally.goals += info["p_goal"]
+        if tally.episodes == 100:
+            run.log(step, {"charts/p_goal": tally.goals / 100})
+            tally.episodes = tally.goals = 0
+
+
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
-    if args.log_std_min > args.log_std_max:
-        raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
-    args = with_normalization(args, model_settings)
-    evaluator = Evaluator(args, build_env, greedy)
-    envs = make_envs(args, build_env, first_seed=args.seed)
-    state = init_state(args, envs.first)
-    device = state.actor.owner.device
-    buffer = TorchReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, device)
-    rng = np.random.default_rng(args.seed)
-    if args.init_from and not has_checkpoint(args):
-        state = load_model(state, args.init_from)
+    args = AGENT.settled(args)
     if updates_by(args.total_timesteps, args) == updates_by(0, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
-    print(envs.first.get_wrapper_attr("reading")())
-    tally = np.zeros(2)  # episodes and goals since charts/p_goal was last logged
+    run = Run(args, AGENT, scheduled=args.anneal_lr)
 
-    run = Run(args, __file__, partial(save_model, args=args), evaluator, ".pth", str(device), scheduled=args.anneal_lr)
-    with envs, run:
-        steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=TorchGenerators(), tally=tally)
+    with make_envs(args, build_env) as envs, run:
+        print(envs.first.get_wrapper_attr("reading")())
+        state = init_state(args, envs.first)
+        if run.starts_from_model:
+            state = AGENT.load(args.init_from, state, args, envs.first)
+        device = state.actor.owner.device
+        buffer = pytorch.TorchReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, device)
+        rng, generators, tally = np.random.default_rng(args.seed), pytorch.TorchGenerators(), Tally()
+        steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=generators, tally=tally)
+
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs = envs.current_obs
             if args.normalize_obs:
@@ -374,16 +412,16 @@ def train(args: Args) -> dict[str, Any]:
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
-            log_goals(run, step, steps, tally)
+            for own_step, info in steps.episodes(step):
+                log_episode(run, own_step, info, tally)
             if args.normalize_reward:
                 state.critics.rewards.take_in(steps.reward)
 
             for number in range(updates_by(step - args.num_envs, args) + 1, updates_by(step, args) + 1):
-                if number == updates_by(0, args) + 1 and not args.normalize_obs:
-                    warn_if_badly_scaled(buffer.observations)
                 reward_scale = scale_of_rewards(state, args)
                 seen = update(state, buffer.sample(args.batch_size), number, reward_scale, args)
-                if number % 100 == 0 or not seen.get("policy_loss", seen["q_losses"]).isfinite().all():
+                is_broken = not seen.get("policy_loss", seen["q_losses"]).isfinite().all()
+                if number % 100 == 0 or is_broken:
                     run.log(step, describe(state, seen, actions[-1], reward_scale, args))
 
             run.evaluate_if_due(step, state)
@@ -391,40 +429,22 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(state)
 
 
-def model_of(state: State) -> dict[str, nn.Module]:
-    return {"actor": state.actor, "critics": state.critics}
+AGENT = Agent(
+    Args,
+    build_env,
+    init_state,
+    greedy,
+    training_only=("temperatures", "actor_optimizer", "critic_optimizer"),
+    targets={"critic_targets": "critics"},
+    settle=settle,
+    aliases={"gym_id": "env_id", "prod_mode": "track"},
+    torch_greedy=lambda state: partial(greedy_rows, state.actor.cpu()),
+)
+load_policy = AGENT.load_policy
 
 
-def save_model(state: State, args: Args) -> bytes:
-    return to_bytes(settings_of(args, MODEL_SETTINGS), model_of(state))
-
-
-def load_model(state: State, path: str | Path) -> State:
-    restore_modules(path, model_of(state))
-    state.critic_targets.load_state_dict(state.critics.state_dict())
-    return state
-
-
-def model_settings(path: str | Path) -> dict[str, Any]:
-    return read_model(path)["settings"]
-
-
-def load_policy(path: str | Path, **overrides: Any) -> Policy:
-    """A saved policy, from the env's own observation to its own action."""
-    args = saved_args(Args, model_settings, path, **overrides)
-    env = build_env(args)
-    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
-
-
-@plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, aliases=ALIASES, new_weights_only=("weights_init", "bias_init"))
-    if args.evaluate:
-        with build_env(args) as env:
-            state = load_model(init_state(args, env), args.evaluate)
-        Evaluator(args, build_env, greedy).report(state, __file__, partial(greedy_rows, state.actor.cpu()))
-    else:
-        train(args)
+    AGENT.main(train)
 
 
 if __name__ == "__main__":

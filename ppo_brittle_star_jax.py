@@ -10,6 +10,7 @@ like, add --preset mujoco.
 """
 
 import math
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,19 +22,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from evals.policy import Evaluator
-from utils.errors import UserError, plain_errors, warn
-from utils.flags import parse_args, saved_args, with_presets
-from utils.folder import has_checkpoint
-from utils.models import read_settings, restore_appendix, restore_model, to_bytes
-from utils.normalize import Moments, init_moments, normalize, observe, on_host, update_moments
-from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
-from utils.run import Run
-from utils.run.tags import RolloutCharts
-from utils.run_flags import settings_of
-from wrappers.brittle_star import make_star_or_other, units_of, with_body
-from wrappers.make import Episodes, Policy, unwrap_policy
-from wrappers.vector import make_envs
+import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
+from evals import Agent
+from onefile_envs.brittle_star.analysis import analyse
+from onefile_envs.brittle_star.view import StarArgs, make_star_or_other, star_batch, units_of, with_body
+from utils import Run, UserError, flags, jit, warn
+from utils.normalize import Moments, init_moments, normalize, observe, update_moments
+from wrappers import Episodes, Policy, make_envs
 
 PRESETS = {
     "mujoco": {
@@ -48,67 +43,36 @@ PRESETS = {
         "initial_std": 0.5,
     }
 }
-MODEL_SETTINGS = ("env_id", "env_kwargs", "segments_per_arm", "hidden_sizes", "normalize_obs")
 
 
-@with_presets(PRESETS)
-@dataclass(frozen=True)
-class Args:
+@dataclass(frozen=True, kw_only=True)
+class Args(StarArgs):
+    presets = PRESETS
+
     env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
-    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
-    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
-    segments_per_arm: tuple[int, ...] = (4,)  # one number, or one for each of the star's five arms; 0 amputates
-    policy_segments: tuple[int, ...] = keyword(())  # a larger body to make the networks for; a model brings its own
-    controller: Literal["central", "arm"] = keyword("central", formerly="central")  # with arm, all arms share a network
-    mirror: bool = keyword(True, formerly=False)  # the central network drives one side, and its mirror image the other
-    preset: Literal["mujoco"] | None = keyword(None)  # take other defaults from PRESETS; a typed flag wins over them
-    total_timesteps: PositiveInt = 500_000  # env steps to train for, over all envs; rounded down to whole rollouts
-    num_envs: PositiveInt = 16  # envs that step side by side
-    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
-    num_steps: PositiveInt = 32  # steps of each env in one rollout
-    update_epochs: PositiveInt = 5  # passes over each rollout
-    num_minibatches: PositiveInt = 4  # gradient steps per pass
-    learning_rate: Positive = 1e-3  # Adam's step size
+    preset: Literal["mujoco"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
+    total_timesteps: flags.PositiveInt = 500_000  # env steps over all envs, rounded down to whole rollouts
+    num_envs: flags.PositiveInt = 16  # envs that step side by side
+    num_steps: flags.RolloutSteps = 32  # steps of each env in one rollout
+    update_epochs: flags.PositiveInt = 5  # passes over each rollout
+    num_minibatches: flags.PositiveInt = 4  # gradient steps per pass
+    learning_rate: flags.Positive = 1e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
-    max_grad_norm: Positive = 0.5  # limit on the gradient's length
-    gamma: Fraction = 0.97  # discount per step
-    gae_lambda: Fraction = 0.9  # lambda of the advantage estimate: 0 is the one-step error, 1 the whole return
+    max_grad_norm: flags.Positive = 0.5  # limit on the gradient's length
+    gamma: flags.Fraction = 0.97  # discount per step
+    gae_lambda: flags.Fraction = 0.9  # lambda of the advantage estimate: 0 is the one-step error, 1 the whole return
     norm_adv: bool = True  # standardise the advantages in each minibatch
-    clip_coef: Positive = 0.2  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
+    clip_coef: flags.Positive = 0.2  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
     clip_vloss: bool = False  # clip the value's change by --clip-coef as well
-    target_kl: Positive | None = None  # skip a rollout's remaining passes once the policy has moved by this many nats
-    ent_coef: NonNegative = 0.0  # weight of the entropy bonus
-    vf_coef: NonNegative = 0.5  # weight of the value loss
-    initial_std: Positive = 0.6  # the policy's standard deviation at the start; actions span [-1, 1]
-    hidden_sizes: tuple[PositiveInt, ...] = (128, 128)  # widths of the tanh layers in every network
-    normalize_obs: bool = True  # standardise observations by their running mean and variance
-    normalize_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
-    backend: Literal["native", "mjx"] | None = None  # the star's physics; by default native, and mjx is for a GPU
-    threads: PositiveInt | None = None  # threads for the native physics; by default one per core
-
-    seed: Seed = 1  # seeds the networks, the noise and the env
+    target_kl: flags.Positive | None = None  # end a rollout's passes once the policy has moved by this many nats
+    ent_coef: flags.NonNegative = 0.0  # weight of the entropy bonus
+    vf_coef: flags.NonNegative = 0.5  # weight of the value loss
+    initial_std: flags.Initializes[flags.Positive] = 0.6  # the first standard deviation; actions span [-1, 1]
+    hidden_sizes: flags.Widths = (128, 128)  # widths of the tanh layers in every network
+    normalize_obs: flags.Shapes[bool] = True  # standardise observations by their running mean and variance
+    normalize_reward: flags.Shapes[bool] = True  # divide rewards by the running spread of the discounted return
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
-    resume: bool = False  # continue the run in --run-dir, or start it if there is none
-    checkpoint_frequency: Count = 250_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the networks and env of this run or model file
-    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
-    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
-    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
-    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
-    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
-    record_gait: str | None = keyword(None)  # with --evaluate: write the star's steps to this .csv file, and draw them
-    damage_table: bool = keyword(False)  # with --evaluate: play the star with each kind of damage to each arm
-    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
-    capture_video: bool = False  # film the first episode of each evaluation
-    save_model: bool = True  # write the final model into the run's folder
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "cleanRL"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
-    hf_public: bool = keyword(False)  # make that repository public
-    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+    checkpoint_frequency: flags.Count = 250_000  # steps between checkpoints; 0 saves only on a signal and at the end
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
@@ -159,7 +123,7 @@ Params = Any  # a tree of arrays
 
 
 class State(NamedTuple):
-    """All that the learner remembers. A field added here is checkpointed with the rest."""
+    """All that the learner remembers. A field added here joins the checkpoint and the model."""
 
     actor: Params
     critic: Params
@@ -191,13 +155,13 @@ class Samples(NamedTuple):
     advantage: jax.Array
 
 
-def optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
+def optimizer(args: Args, learning_rate: float) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
 
 
-def init_state(args: Args, env: Any) -> State:
+def init_state(args: Args, env: Episodes) -> State:
     key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
-    obs, units = jnp.zeros(env.current_obs.shape[-1]), units_of(env)
+    obs, units = jnp.zeros(env.current_obs.size), units_of(env)
     actor, critic = Actor(env.action_size, args).init(actor_key, obs, units), Critic(args).init(critic_key, obs, units)
     return State(
         actor=actor,
@@ -263,11 +227,10 @@ def ppo_loss(networks: tuple[Params, Params], batch: Samples, args: Args) -> tup
     }
 
 
-@on_host("obs_moments", "return_moments")
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
+@jit(donate="state", on_host=("obs_moments", "return_moments"))
 def learn(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """GAE, then every pass over the rollout. The losses returned are the means of the last pass."""
-    reward_unit: Any = 1.0
+    reward_unit: jax.Array | float = 1.0
     if state.return_moments is not None:
         reward_unit = jnp.sqrt(state.return_moments.variance + 1e-8)
         rollout = rollout._replace(reward=jnp.clip(rollout.reward / reward_unit, -10, 10))
@@ -311,7 +274,7 @@ def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> 
     return state, metrics
 
 
-@partial(jax.jit, static_argnames="args")
+@jit()
 def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, noise: Any, args: Args) -> jax.Array:
     """`noise` is standard normal, or 0 for the greedy action."""
     mean, log_std = gaussian(actor, normalize(obs_moments, obs), args)
@@ -322,10 +285,28 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
     return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, 0.0, args))
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train, and return what the run's results.json holds."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
-    batch_size = args.num_envs * args.num_steps
+@dataclass
+class Finished:
+    """Sums over the episodes that have ended in this rollout."""
+
+    episodes: float = 0
+    returns: float = 0
+    lengths: float = 0
+
+    def add(self, last_infos: dict[int, dict]) -> None:
+        for info in last_infos.values():
+            self.episodes += 1
+            self.returns += info["episode"]["r"]
+            self.lengths += info["episode"]["l"]
+
+    def take_charts(self) -> dict[str, float]:
+        sums = {"charts/avg_episodic_return": self.returns, "charts/avg_episodic_length": self.lengths}
+        charts = {tag: total / self.episodes for tag, total in sums.items() if self.episodes}
+        self.episodes = self.returns = self.lengths = 0
+        return charts
+
+
+def check_rollout(batch_size: int, args: Args) -> None:
     one_rollout = f"one rollout (--num-envs times --num-steps, {batch_size})"
     if args.total_timesteps < batch_size:
         raise UserError(f"--total-timesteps, {args.total_timesteps}, must be at least {one_rollout}")
@@ -333,33 +314,42 @@ def train(args: Args) -> dict[str, Any]:
         raise UserError(f"--num-minibatches, {args.num_minibatches}, must divide {one_rollout}")
     if batch_size == args.num_minibatches and args.norm_adv:
         raise UserError(f"a lone advantage standardises to 0, so --num-minibatches must be below {one_rollout}")
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, and return what the run's results.json holds."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
+    args = AGENT.settled(args)
+    batch_size = args.num_envs * args.num_steps
+    check_rollout(batch_size, args)
     last_step = args.total_timesteps // batch_size * batch_size
+    run = Run(args, AGENT, scheduled=args.anneal_lr)
 
-    evaluator = Evaluator(args, build_env, greedy)
-    envs = make_envs(args, build_env)
-    obs_size = envs.current_obs.shape[1]
-    row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
-    rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
-    discounted_return = np.zeros(args.num_envs)
-    finished = np.zeros(3)  # episodes that ended in this rollout, and their summed returns and lengths
-    rng = np.random.default_rng(args.seed)
-    state = init_state(args, envs.first)
-    if args.init_from and not has_checkpoint(args):
-        state = load_model(state, args.init_from)
-        if state.return_moments and not state.return_moments.samples:
-            warn(f"{args.init_from} lacks the unit of its critic's values, so the critic must first adapt to a new one")
-
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, scheduled=args.anneal_lr) as run:
+    with make_envs(args, build_env, batch=star_batch) as envs, run:
+        obs_size = envs.current_obs.shape[1]
+        row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
+        rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
+        discounted_return = np.zeros(args.num_envs)
+        finished = Finished()
+        rng = np.random.default_rng(args.seed)
+        state = init_state(args, envs.first)
+        if run.starts_from_model:
+            state = AGENT.load(args.init_from, state, args, envs.first)
+            if state.return_moments and not state.return_moments.samples:
+                warn(f"{args.init_from} lacks the unit of its critic's values, so the critic must first adapt to one")
         steps_done, state = run.restore(
             state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
         )
         if steps_done:  # a resume that had to start a new episode has cut the old one
             newest = (steps_done // args.num_envs - 1) % args.num_steps
             cut = (rollout.next_obs[newest] != envs.current_obs).any(-1)
-            rollout.truncated[newest, cut], discounted_return[cut] = True, 0
-        charts = RolloutCharts(run, steps_done, finished)
+            rollout.truncated[newest, cut] = True
+            discounted_return[cut] = 0
+
+        timed_from, began = steps_done, time.monotonic()
         for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
-            obs, noise = envs.current_obs, rng.normal(size=(args.num_envs, envs.action_size))
+            obs = envs.current_obs
+            noise = rng.normal(size=(args.num_envs, envs.action_size))
             actions = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
 
             steps = envs.step(actions)
@@ -368,52 +358,29 @@ def train(args: Args) -> dict[str, Any]:
             for field, values in zip(rollout, row, strict=True):
                 field[(step // args.num_envs - 1) % args.num_steps] = values
             discounted_return[steps.terminated | steps.truncated] = 0
-            charts.log_episodes(step, steps)
+            run.log_episodes(step, steps)
+            finished.add(steps.last_infos)
 
             if step % batch_size == 0:
-                learning_rate = args.learning_rate * (1 - args.anneal_lr * (step - batch_size) / last_step)
+                progress = (step - batch_size) / last_step
+                learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
                 state, metrics = jax.block_until_ready(update(state, rollout, learning_rate, args))
-                charts.log(step, metrics | {"charts/learning_rate": learning_rate})
+                speed = (step - timed_from) / (time.monotonic() - began)
+                metrics |= {"charts/learning_rate": learning_rate, "charts/SPS_update": speed}
+                run.log(step, metrics | finished.take_charts())
+                timed_from, began = step, time.monotonic()
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)
         return run.finish(state)
 
 
-def model_of(state: State) -> list:
-    return [state.actor, state.critic, state.obs_moments]
+AGENT = Agent(Args, build_env, init_state, greedy, training_only=("optimizer", "key"), inherit=with_body)
+load_policy = AGENT.load_policy
 
 
-def save_model(state: State, args: Args) -> bytes:
-    return to_bytes([settings_of(args, MODEL_SETTINGS), model_of(state), state.return_moments])
-
-
-def load_model(state: State, path: str | Path) -> State:
-    actor, critic, obs_moments = restore_model(path, like=model_of(state), has_settings=True)
-    return_moments = restore_appendix(path, like=state.return_moments)  # the unit of the critic's values
-    return state._replace(actor=actor, critic=critic, obs_moments=obs_moments, return_moments=return_moments)
-
-
-def model_settings(path: str | Path) -> dict[str, Any]:
-    return with_body(read_settings(path, MODEL_SETTINGS))
-
-
-def load_policy(path: str | Path, **overrides: Any) -> Policy:
-    """A saved policy, from the env's own observation to its own action."""
-    args = saved_args(Args, model_settings, path, **overrides)
-    env = build_env(args)
-    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
-
-
-@plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, new_weights_only=("initial_std",))
-    if args.evaluate:
-        with build_env(args) as env:
-            state = load_model(init_state(args, env), args.evaluate)
-        Evaluator(args, build_env, greedy).report(state, __file__)
-    else:
-        train(args)
+    AGENT.main(train, evaluate=partial(analyse, AGENT))
 
 
 if __name__ == "__main__":

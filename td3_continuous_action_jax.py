@@ -12,8 +12,7 @@ Those steps therefore wait and run with the actor's, as one compiled call.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,19 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from evals.policy import Evaluator
-from utils.buffer import Batch, ReplayBuffer
-from utils.errors import plain_errors, warn
-from utils.flags import parse_args, saved_args, with_presets
-from utils.folder import has_checkpoint
-from utils.models import read_model, read_settings, restore_appendix, restore_model, to_bytes
-from utils.normalize import Moments, init_moments, normalize, observe, on_host, update_moments, warn_if_badly_scaled
-from utils.ranges import Count, Fraction, NonNegative, Positive, PositiveInt, Seed, keyword
-from utils.run import Run
-from utils.run_flags import settings_of
-from wrappers.benchmarks import with_normalization
-from wrappers.make import Episodes, Policy, make_env, unwrap_policy
-from wrappers.vector import make_envs
+import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
+from evals import Agent
+from onefile_envs import is_benchmark
+from utils import Batch, ReplayBuffer, Run, RunArgs, flags, jit, warn
+from utils.normalize import Moments, init_moments, normalize, observe, update_moments
+from wrappers import Episodes, Policy, make_env, make_envs
 
 PRESETS = {
     "fast": {
@@ -58,63 +50,44 @@ PRESETS = {
         "average_critics": True,
     }
 }
-CLEANRL_NETWORKS = {"hidden_sizes": (256, 256), "critic_activation": "relu"}
-MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_sizes", "critic_activation", "normalize_obs")
 
 
-@with_presets(PRESETS)
-@dataclass(frozen=True)
-class Args:
+@dataclass(frozen=True, kw_only=True)
+class Args(RunArgs):
+    presets = PRESETS
+
     env_id: str = "Hopper-v4"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
-    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
-    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
-    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
-    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
     preset: Literal["fast"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
-    total_timesteps: PositiveInt = 1_000_000  # env steps to train for
-    learning_rate: Positive = 3e-4  # Adam's step size, for the actor and the critics
+    total_timesteps: flags.PositiveInt = 1_000_000  # env steps to train for
+    learning_rate: flags.Positive = 3e-4  # Adam's step size, for the actor and the critics
     anneal_lr: bool = False  # lower the step size linearly to 0 over the run
-    buffer_size: PositiveInt = 1_000_000  # transitions that the replay buffer keeps
-    gamma: Fraction = 0.99  # discount per step
-    tau: Fraction = 0.005  # share of the way that the targets move with each actor step
-    batch_size: PositiveInt = 256  # transitions per gradient step
-    policy_noise: NonNegative = 0.2  # standard deviation of the target's smoothing noise; actions span [-1, 1]
-    noise_clip: NonNegative = 0.5  # limit on the smoothing noise, in the same unit
-    exploration_noise: NonNegative = 0.1  # standard deviation of the noise on actions taken, in the same unit
-    learning_starts: Count = 25_000  # env steps of warm-up, with uniform actions and no updates
-    policy_frequency: PositiveInt = 2  # critic steps per actor step: the paper's d
-    normalize_obs: bool | None = None  # standardise observations; by default on, except for benchmark envs
-    hidden_sizes: tuple[PositiveInt, ...] = (256, 256)  # widths of the layers in every network
-    critic_activation: Literal["relu", "silu"] = "relu"  # the critics' non-linearity; the actor's is ReLU
-    n_step: PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
-    updates_per_step: Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
-    normalize_reward: bool = keyword(False)  # divide rewards by the running size of the discounted return
-    action_penalty: NonNegative = keyword(0.0)  # weight of the actor's squared output before tanh, in its loss
-    noise_decay: Fraction = keyword(0.0)  # share of the exploration noise that goes, linearly, over the run
-    clip_target: bool = keyword(False)  # keep the critics' target within the values that the rewards so far allow
-    average_critics: bool = keyword(False)  # the actor climbs the mean of both critics, not the first alone
-
-    seed: Seed = 1  # seeds the networks, the noise and the env
+    buffer_size: flags.BufferSize = 1_000_000  # transitions that the replay buffer keeps
+    gamma: flags.Fraction = 0.99  # discount per step
+    tau: flags.Fraction = 0.005  # share of the way that the targets move with each actor step
+    batch_size: flags.BatchSize = 256  # transitions per gradient step
+    policy_noise: flags.NonNegative = 0.2  # standard deviation of the target's smoothing noise; actions span [-1, 1]
+    noise_clip: flags.NonNegative = 0.5  # limit on the smoothing noise, in the same unit
+    exploration_noise: flags.NonNegative = 0.1  # standard deviation of the noise on actions taken, in the same unit
+    learning_starts: flags.Count = 25_000  # env steps of warm-up, with uniform actions and no updates
+    policy_frequency: flags.PositiveInt = 2  # critic steps per actor step: the paper's d
+    normalize_obs: flags.Shapes[bool | None] = None  # standardise observations; by default, except on benchmarks
+    hidden_sizes: flags.Widths = (256, 256)  # widths of the layers in every network
+    critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
+    n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
+    updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
+    normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
+    action_penalty: flags.NonNegative = 0.0  # weight of the actor's squared output before tanh, in its loss
+    noise_decay: flags.Fraction = 0.0  # share of the exploration noise that goes, linearly, over the run
+    clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
+    average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
-    resume: bool = False  # continue the run in --run-dir, or start it if there is none
-    checkpoint_frequency: Count = 100_000  # env steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from the networks and env of this run or model file; warm-up acts with them
-    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
-    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
-    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
-    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
-    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
-    eval_frequency: Count = 0  # env steps between greedy evaluations; 0 evaluates only at the end
-    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
-    capture_video: bool = False  # film the first episode of each evaluation
-    save_model: bool = True  # write the final model into the run's folder
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "cleanRL"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
-    hf_public: bool = keyword(False)  # make that repository public
-    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+
+
+def settle(args: Args) -> Args:
+    """Published figures are without standardising, and other envs have units of their own."""
+    if args.normalize_obs is None:
+        return replace(args, normalize_obs=not is_benchmark(args.env_id, args.wrappers))
+    return args
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
@@ -151,7 +124,7 @@ Params = Any  # a tree of arrays
 
 
 class State(NamedTuple):
-    """All that the learner remembers. A field added here is checkpointed with the rest."""
+    """All that the learner remembers. A field added here joins the checkpoint and the model."""
 
     actor: Params
     critics: tuple[Params, Params]
@@ -195,19 +168,6 @@ def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> An
     return Critic(args).apply(critic, obs, action)
 
 
-def track_returns(returns: Any, stats: Any, reward: np.ndarray, ended: np.ndarray, args: Args) -> tuple:
-    returns, (moments, largest) = args.gamma * returns + reward, stats
-    return np.where(ended, 0, returns), (update_moments(moments, returns), np.maximum(largest, abs(returns).max()))
-
-
-def reward_unit(state: State) -> Any:
-    """max(std G, max |G| / 4.5), so that values stay within a few units, whatever the env's own unit."""
-    if state.return_stats is None:
-        return 1.0
-    moments, largest = state.return_stats
-    return jnp.where(largest > 0, jnp.maximum(jnp.sqrt(moments.variance), largest / 4.5), 1)
-
-
 def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
     """y = r + gamma * min_i Q'_i(s', pi'(s') + clipped noise). `noise` is standard normal, shaped like the actions."""
     smoothing = jnp.clip(args.policy_noise * noise, -args.noise_clip, args.noise_clip)
@@ -215,12 +175,6 @@ def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.A
     next_q1, next_q2 = (q_value(target, batch.next_obs, next_action, args) for target in state.critic_targets)
     # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
     return batch.reward + args.gamma * (1 - batch.terminated) * jnp.minimum(next_q1, next_q2)
-
-
-def widen_limit(limit: Any, batch: Batch, args: Args) -> jax.Array:
-    """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
-    horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)  # finite even if gamma is 1
-    return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
 def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) -> tuple[jax.Array, dict]:
@@ -240,30 +194,72 @@ def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) ->
 def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args, twin: Params = None) -> jax.Array:
     """-Q_1(s, pi(s)), whose gradient is the deterministic policy gradient. The penalty keeps tanh from going flat."""
     output = policy_action(actor, batch.obs, args, squash=False)
-    penalty = args.action_penalty and args.action_penalty * jnp.mean(output**2)
     action = nn.tanh(output)
     value = q_value(critic, batch.obs, action, args)
     if twin is not None:  # (Q_1 + Q_2) / 2, as in TD7: one critic's error is then harder to exploit
         value = (value + q_value(twin, batch.obs, action, args)) / 2
-    return -jnp.mean(value) + penalty
+    return -jnp.mean(value) + args.action_penalty * jnp.mean(output**2)
 
 
-def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: Any) -> tuple[Params, optax.OptState]:
+def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: float) -> tuple[Params, optax.OptState]:
     updates, optimizer = optax.adam(rate).update(grads, optimizer, params)
     return optax.apply_updates(params, updates), optimizer
 
 
-@on_host("obs_moments", "returns", "return_stats")
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
+# Extensions, which --preset fast turns on. The paper has none of them.
+
+
+def track_returns(state: State, reward: np.ndarray, ended: np.ndarray, args: Args) -> State:
+    """G = gamma G + r for each env, and G's statistics."""
+    if state.returns is None or state.return_stats is None:
+        return state
+    returns = args.gamma * state.returns + reward
+    moments, largest = state.return_stats
+    stats = update_moments(moments, returns), np.maximum(largest, abs(returns).max())
+    return state._replace(returns=np.where(ended, 0, returns), return_stats=stats)
+
+
+def reward_unit(state: State) -> jax.Array | float:
+    """max(std G, max |G| / 4.5), so that values stay within a few units, whatever the env's own unit."""
+    if state.return_stats is None:
+        return 1.0
+    moments, largest = state.return_stats
+    return jnp.where(largest > 0, jnp.maximum(jnp.sqrt(moments.variance), largest / 4.5), 1)
+
+
+def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
+    """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
+    horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)  # finite even if gamma is 1
+    return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
+
+
+def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
+    """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
+    reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
+    for _ in range(args.n_step - 1):
+        following = buffer.successor[last]
+        goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
+        last = np.where(goes_on, following, last)
+        weight = np.where(goes_on, args.gamma * weight, weight)
+        reward = np.where(goes_on, reward + weight * buffer["reward"][last], reward)
+    # A discount acts as a chance of termination, so `td_target` needs no other change.
+    terminated = 1 - weight * (1 - buffer["terminated"][last])
+    return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
+
+
+# The update and the loop.
+
+
+@jit(donate="state", on_host=("obs_moments", "returns", "return_stats"))
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
-    if args.clip_target:
+    if state.value_limit is not None:
         state = state._replace(value_limit=widen_limit(state.value_limit, batches, args))
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
     batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
     key, noise_key = jax.random.split(state.key)
     targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
-    if args.clip_target:  # so that an overestimate cannot feed on itself without end
+    if state.value_limit is not None:  # so that an overestimate cannot feed on itself without end
         limit = state.value_limit / reward_unit(state)
         targets = jnp.clip(targets, -limit, limit)
 
@@ -293,20 +289,7 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
     return state, metrics | {"losses/actor_loss": loss}
 
 
-def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
-    """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
-    reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step - 1):
-        following = buffer.successor[last]
-        goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
-        last, weight = np.where(goes_on, following, last), np.where(goes_on, args.gamma * weight, weight)
-        reward = reward + goes_on * weight * buffer["reward"][last]
-    # A discount acts as a chance of termination, so `td_target` needs no other change.
-    terminated = 1 - weight * (1 - buffer["terminated"][last])
-    return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
-
-
-@partial(jax.jit, static_argnames="args")
+@jit()
 def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, args: Args) -> jax.Array:
     return policy_action(actor, normalize(obs_moments, obs), args)
 
@@ -317,27 +300,27 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
 
 def updates_by(step: int, args: Args) -> int:
     """How often `update` has run by the end of `step`."""
-    due, skipped = (int(t * args.updates_per_step // args.policy_frequency) for t in (step, args.learning_starts))
+    due = int(step * args.updates_per_step // args.policy_frequency)
+    skipped = int(args.learning_starts * args.updates_per_step // args.policy_frequency)
     return max(due - skipped, 0)
 
 
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
-    args = with_normalization(args, model_settings)
-    evaluator = Evaluator(args, build_env, greedy)
-    envs = make_envs(args, build_env, first_seed=args.seed)
-    buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
-    rng = np.random.default_rng(args.seed)
-    state = init_state(args, envs.first)
-    if args.init_from and not has_checkpoint(args):
-        state = load_model(state, args.init_from)
+    args = AGENT.settled(args)
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
+    run = Run(args, AGENT, scheduled=args.anneal_lr or args.noise_decay > 0)
 
-    scheduled = args.anneal_lr or args.noise_decay > 0
-    with envs, Run(args, __file__, partial(save_model, args=args), evaluator, scheduled=scheduled) as run:
+    with make_envs(args, build_env) as envs, run:
+        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
+        rng = np.random.default_rng(args.seed)
+        state = init_state(args, envs.first)
+        if run.starts_from_model:
+            state = AGENT.load(args.init_from, state, args, envs.first)
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng)
+
         for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
             obs, action_shape = envs.current_obs, (args.num_envs, envs.action_size)
             progress = (step - 1) / args.total_timesteps
@@ -347,21 +330,17 @@ def train(args: Args) -> dict[str, Any]:
             if step <= args.learning_starts and not args.init_from:
                 actions = rng.uniform(-1, 1, action_shape)
             else:
-                noise = rng.normal(0, args.exploration_noise * (1 - args.noise_decay * progress), action_shape)
+                spread = args.exploration_noise * (1 - args.noise_decay * progress)
+                noise = rng.normal(0, spread, action_shape)
                 actions = np.clip(np.asarray(act(state.actor, state.obs_moments, obs, args)) + noise, -1, 1)
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
             run.log_episodes(step, steps)
-            if args.normalize_reward:
-                ended = steps.terminated | steps.truncated
-                returns, stats = track_returns(state.returns, state.return_stats, steps.reward, ended, args)
-                state = state._replace(returns=returns, return_stats=stats)
+            state = track_returns(state, steps.reward, steps.terminated | steps.truncated, args)
 
-            for updates_done in range(updates_by(step - args.num_envs, args), updates_by(step, args)):
-                if updates_done == 0 and not args.normalize_obs:
-                    warn_if_badly_scaled(buffer["obs"])
-                learning_rate = args.learning_rate * (1 - args.anneal_lr * progress)
+            learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
+            for _ in range(updates_by(step, args) - updates_by(step - args.num_envs, args)):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
                 run.log(step, metrics, every=100)
@@ -371,48 +350,27 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(state)
 
 
-def model_of(state: State) -> list:
-    return [state.actor, *state.critics] + ([] if state.obs_moments is None else [state.obs_moments])
+def networks_for_cleanrl(args: Args) -> tuple[str, ...]:
+    """CleanRL's evaluation plays a model that has its own networks and no normaliser."""
+    is_cleanrls = args.hidden_sizes == (256, 256) and args.critic_activation == "relu" and not args.normalize_obs
+    return ("actor", "critics/0", "critics/1") if is_cleanrls else ()
 
 
-def save_model(state: State, args: Args) -> bytes:
-    """With CleanRL's networks and no further settings, the file has CleanRL's layout: only `model_of`."""
-    settings = settings_of(args, MODEL_SETTINGS)
-    if args.normalize_reward:  # the critics' values then have a unit of their own
-        return to_bytes([settings | {"normalize_reward": True}, model_of(state), state.return_stats])
-    is_cleanrls = CLEANRL_NETWORKS.items() <= settings.items() and settings.keys() <= set(MODEL_SETTINGS)
-    return to_bytes(model_of(state) if is_cleanrls else [settings, model_of(state)])
+AGENT = Agent(
+    Args,
+    build_env,
+    init_state,
+    greedy,
+    training_only=("actor_optimizer", "critic_optimizer", "key", "returns"),
+    targets={"actor_target": "actor", "critic_targets": "critics"},
+    settle=settle,
+    listed=networks_for_cleanrl,
+)
+load_policy = AGENT.load_policy
 
 
-def load_model(state: State, path: str | Path) -> State:
-    actor, qf1, qf2, *moments = restore_model(path, like=model_of(state))
-    state = state._replace(actor=actor, critics=(qf1, qf2), obs_moments=moments[0] if moments else None)
-    state = state._replace(return_stats=restore_appendix(path, like=state.return_stats))
-    actor_target, critic_targets = jax.tree.map(jnp.copy, (state.actor, state.critics))
-    return state._replace(actor_target=actor_target, critic_targets=critic_targets)
-
-
-def model_settings(path: str | Path) -> dict[str, Any]:
-    cleanrls = CLEANRL_NETWORKS | {"normalize_obs": len(read_model(path)) == 4}
-    return {"normalize_reward": False} | read_settings(path, MODEL_SETTINGS, otherwise=cleanrls)
-
-
-def load_policy(path: str | Path, **overrides: Any) -> Policy:
-    """A saved policy, from the env's own observation to its own action. CleanRL's layout alone needs `env_id`."""
-    args = saved_args(Args, model_settings, path, **overrides)
-    env = build_env(args)
-    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
-
-
-@plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings)
-    if args.evaluate:
-        with build_env(args) as env:
-            state = load_model(init_state(args, env), args.evaluate)
-        Evaluator(args, build_env, greedy).report(state, __file__)
-    else:
-        train(args)
+    AGENT.main(train)
 
 
 if __name__ == "__main__":

@@ -19,100 +19,80 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from evals.policy import Evaluator
+import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
+from evals import Agent
 from evals.value import estimate_values
-from utils.buffer import Batch, ReplayBuffer, join
-from utils.datasets import Dataset, with_dataset_settings
-from utils.errors import plain_errors
-from utils.flags import parse_args, saved_args
-from utils.folder import OFFLINE_RESULT, has_checkpoint, offline_result
-from utils.models import read_settings, restore_model, to_bytes
+from utils import Batch, ReplayBuffer, Run, UserError, flags, jit, join
+from utils.datasets import Dataset, DatasetArgs, with_dataset_settings
+from utils.folder import OFFLINE_RESULT, offline_result
 from utils.normalize import Moments, init_moments, normalize
-from utils.ranges import Count, Finite, Fraction, NonNegative, Positive, PositiveInt, ProperFraction, Seed, keyword
-from utils.run import Run
-from utils.run_flags import settings_of
-from wrappers.make import Episodes, Policy, make_env, unwrap_policy
-from wrappers.vector import make_envs
+from wrappers import Episodes, Policy, make_env, make_envs
 
 UPDATES_PER_CALL = 100  # offline
-ALIASES = {"discount": "gamma", "hidden_sizes": "hidden_dims", "policy_frequency": "update_freq"}
-MODEL_SETTINGS = ("env_id", "env_kwargs", "hidden_dims", "layernorm", "normalize_obs", "gamma", "reward_shift")
 
 
-@dataclass(frozen=True)
-class Args:
-    dataset: str = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder; see rl-import
-    download_dataset: bool = False  # fetch a Minari id that is not on this machine
+@dataclass(frozen=True, kw_only=True)
+class Args(DatasetArgs):
     env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the dataset's, or none: offline only
-    env_kwargs: tuple[str, ...] = ()  # KEY=VALUE pairs for gym.make
-    wrappers: tuple[str, ...] = keyword(())  # around the env, as "FrameStackObservation(3)" or my_module:Name
-    num_envs: PositiveInt = keyword(1)  # envs that step side by side; every count of env steps is over all of them
-    workers: PositiveInt = keyword(1)  # processes to step them in; this never changes the result
-    reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
-    action_range: tuple[Finite, ...] = keyword(())  # lowest actions, then highest; by default the env's, or the log's
-    holdout: ProperFraction | None = keyword(None)  # share of the data kept to judge by; by default 0.1 without an env
-    offline_steps: Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
-    total_timesteps: Count = 100_000  # env steps that follow them
-    batch_size: PositiveInt = 256  # transitions per gradient step
-    gamma: Fraction = 0.99  # discount per step
-    reward_scale: Positive | None = None  # factor on the critics' rewards; by default 2 / their spread in the data
-    reward_shift: Finite = 0.0  # added to each reward after that
-    normalize_obs: bool = True  # standardise observations by the dataset's mean and variance
-    hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # widths of the ReLU layers in every network
-    layernorm: bool = True  # LayerNorm in the critics and in V
-    actor_lr: Positive = 3e-4  # Adam's step size for the actor
-    critic_lr: Positive = 3e-4  # Adam's step size for the critics
-    tau: Fraction = 0.005  # share of the way that the target critics move with each of their updates
-    value_lr: Positive = 3e-4  # offline: Adam's step size for V
+    offline_steps: flags.Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
+    total_timesteps: flags.Count = 100_000  # env steps that follow them
+    batch_size: flags.BatchSize = 256  # transitions per gradient step
+    gamma: flags.Fraction = 0.99  # discount per step
+    reward_scale: flags.Positive | None = None  # factor on the critics' rewards; by default 2 / their logged spread
+    reward_shift: flags.Finite = 0.0  # added to each reward after that
+    normalize_obs: flags.Shapes[bool] = True  # standardise observations by the dataset's mean and variance
+    hidden_dims: flags.Widths = (256, 256)  # widths of the ReLU layers in every network
+    layernorm: flags.Shapes[bool] = True  # LayerNorm in the critics and in V
+    actor_lr: flags.Positive = 3e-4  # Adam's step size for the actor
+    critic_lr: flags.Positive = 3e-4  # Adam's step size for the critics
+    tau: flags.Fraction = 0.005  # share of the way that the target critics move with each of their updates
+    value_lr: flags.Positive = 3e-4  # offline: Adam's step size for V
     vanilla: bool = True  # offline: fit V with IQL's expectile loss; otherwise with XQL's Gumbel loss
-    expectile: Fraction = 0.8  # offline: the expectile of Q that V learns
-    loss_temp: Positive = 1.0  # offline: beta, which divides advantages in the actor's weights and in the Gumbel loss
-    max_clip: Positive = 7.0  # offline: limit on the Gumbel loss's exponent
+    expectile: flags.Fraction = 0.8  # offline: the expectile of Q that V learns
+    loss_temp: flags.Positive = 1.0  # offline: beta, the unit of advantages in the actor's and the Gumbel loss
+    max_clip: flags.Positive = 7.0  # offline: limit on the Gumbel loss's exponent
     double_q: bool = True  # offline: use the lower of both target critics; otherwise the first
-    dropout_rate: ProperFraction | None = None  # offline: share of the actor's units that each update drops
+    dropout_rate: flags.ProperFraction | None = None  # offline: share of the actor's units that each update drops
     opt_decay_schedule: Literal["cosine", "none"] = "cosine"  # offline: how the actor's step size falls
-    critic_warmup: Count = 2500  # online: env steps at first in which only the critics learn
+    critic_warmup: flags.Count = 2500  # online: env steps at first in which only the critics learn
     symmetric: bool = True  # online: draw half of each batch from the whole dataset
-    preload: Count = 0  # online: random transitions of the dataset that count as part of the buffer
-    buffer_size: PositiveInt = 1_000_000  # online: env steps that the replay buffer keeps
-    noise_scale: NonNegative = 0.2  # online: standard deviation of exploration and smoothing; actions span [-1, 1]
-    max_noise: NonNegative = 0.5  # online: limit on that noise, in the same unit
+    preload: flags.Count = 0  # online: random transitions of the dataset that count as part of the buffer
+    buffer_size: flags.BufferSize = 1_000_000  # online: env steps that the replay buffer keeps
+    noise_scale: flags.NonNegative = 0.2  # online: spread of the exploration and smoothing noise; actions span [-1, 1]
+    max_noise: flags.NonNegative = 0.5  # online: limit on that noise, in the same unit
     double_q_online: bool = True  # online: bootstrap from min Q at the anchor's action, not a random Q at the actor's
-    update_freq: PositiveInt = 2  # online: critic steps per step of the actor and the targets
-    lmbda: NonNegative = 2.5  # online: weight of Q, in units of its mean size, in the actor's loss
-    tau_actor: Fraction = 0.005  # online: share of the way that the anchor moves towards the actor with each actor step
-    temp_online: NonNegative = 1.0  # online: alpha, the weight of the distance to the anchor, at the hand-over
-    decay_speed: NonNegative = 0.9  # online: share of that weight that is gone by the last step
-    min_temp_online: NonNegative = 0.0  # online: the least weight
+    update_freq: flags.PositiveInt = 2  # online: critic steps per step of the actor and the targets
+    lmbda: flags.NonNegative = 2.5  # online: weight of Q, in units of its mean size, in the actor's loss
+    tau_actor: flags.Fraction = 0.005  # online: share of the way to the actor that the anchor moves with each step
+    temp_online: flags.NonNegative = 1.0  # online: alpha, the weight of the distance to the anchor, at the hand-over
+    decay_speed: flags.NonNegative = 0.9  # online: share of that weight that is gone by the last step
+    min_temp_online: flags.NonNegative = 0.0  # online: the least weight
     entropy_backup: bool = True  # online: charge the distance to the anchor in the critics' target too
-
-    seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
-    resume: bool = False  # continue the run in --run-dir, or start it if there is none
-    checkpoint_frequency: Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
-    init_from: str | None = None  # start from this run folder's offline result, or from this model file
-    evaluate: str | None = None  # do not train: play this run folder or model file, and print the returns as JSON
-    export: str | None = keyword(None)  # with --evaluate: write the policy to this .onnx file
-    export_without_wrappers: bool = keyword(False)  # let that file need your --wrappers around it
-    record_dataset: str | None = None  # with --evaluate: save the episodes under this Minari id, as hopper/mine-v0
-    record_noise: NonNegative = 0.0  # standard deviation of noise on the recorded actions, which span [-1, 1]
-    eval_frequency: Count = 5000  # steps between greedy evaluations; 0 evaluates only at the hand-over and at the end
-    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
-    capture_video: bool = False  # film the first episode of each evaluation
-    save_model: bool = True  # write the final model into the run's folder
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "cleanRL"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team; by default your own
-    upload_model: bool = False  # push the model, a card and a video to a private Hugging Face repository
-    hf_public: bool = keyword(False)  # make that repository public
-    hf_entity: str | None = ""  # the Hugging Face user or organisation; by default your own
+    checkpoint_frequency: flags.Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
+    eval_frequency: flags.Count = 5000  # steps between greedy evaluations; 0 evaluates at the hand-over and the end
+
+
+def settle(args: Args) -> Args:
+    args = with_dataset_settings(args)
+    if args.holdout and args.gamma == 1:
+        raise UserError("a value is estimated only for --gamma below 1; --holdout 0 leaves the estimate out")
+    if not (args.offline_steps or args.total_timesteps or args.eval_episodes):
+        raise UserError("with neither an env nor --offline-steps there is nothing to do; give --env-id to go on online")
+    return args
 
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors, and each action dimension spans [-1, 1]."""
-    further: Any = dict(reference_scores=args.reference_scores, wrappers=args.wrappers, action_range=args.action_range)
-    return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, **further)
+    return make_env(
+        args.env_id,
+        args.seed,
+        args.env_kwargs,
+        render_mode,
+        reference_scores=args.reference_scores,
+        wrappers=args.wrappers,
+        action_range=args.action_range,
+    )
 
 
 def mlp(x: jax.Array, sizes: tuple[int, ...], layernorm: bool, dropout_rate: float = 0.0) -> jax.Array:
@@ -150,7 +130,7 @@ Params = Any  # a tree of arrays
 
 
 class State(NamedTuple):
-    """All that the learner remembers. A field added here is checkpointed with the rest."""
+    """All that the learner remembers. A field added here joins the checkpoint and the model."""
 
     actor: Params
     critics: tuple[Params, Params]
@@ -241,7 +221,9 @@ def critic_loss(critics: Params, batch: Batch, next_value: jax.Array, args: Args
     return loss, {"losses/critic_loss": loss, "charts/mean_value": q.mean()}
 
 
-def online_next_value(state: State, next_obs: jax.Array, noise: Any, pick: Any, alpha: Any, args: Args) -> jax.Array:
+def online_next_value(
+    state: State, next_obs: jax.Array, noise: jax.Array, pick: jax.Array, alpha: float, args: Args
+) -> jax.Array:
     """Q' - alpha (pi - anchor)^2 at s'. `noise` is standard normal; `pick`, 0 or 1, is single Q's critic."""
     action, anchor = policy_action(state.actor, next_obs, args), policy_action(state.actor_target, next_obs, args)
     smoothing = jnp.clip(args.noise_scale * noise, -args.max_noise, args.max_noise)
@@ -251,7 +233,7 @@ def online_next_value(state: State, next_obs: jax.Array, noise: Any, pick: Any, 
     return (q.min(0) if args.double_q_online else q[pick]) - penalty
 
 
-def online_actor_loss(actor: Params, state: State, obs: jax.Array, alpha: Any, args: Args) -> tuple[jax.Array, dict]:
+def online_actor_loss(actor: Params, state: State, obs: jax.Array, alpha: float, args: Args) -> tuple[jax.Array, dict]:
     """-lambda Q_1(s, pi(s)) + alpha (pi(s) - anchor(s))^2, where lambda takes out the scale of Q."""
     action = policy_action(actor, obs, args)
     q = q_value(state.critics[0], obs, action, args)
@@ -293,14 +275,14 @@ def offline_step(state: State, batch_and_progress: tuple, args: Args) -> tuple[S
     return state._replace(critic_targets=targets, key=key), metrics
 
 
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
+@jit(donate="state")
 def offline_update(state: State, batches: Batch, progress: np.ndarray, args: Args) -> tuple[State, dict]:
     """One `offline_step` for each of the stacked batches. Returns the mean losses."""
     state, metrics = jax.lax.scan(partial(offline_step, args=args), state, (batches, progress))
     return state, jax.tree.map(jnp.mean, metrics)
 
 
-@partial(jax.jit, static_argnames="args")
+@jit()
 def held_out_losses(state: State, batch: Batch, args: Args) -> dict[str, jax.Array]:
     batch = prepare(state, batch, args)
     td_error = critic_loss(state.critics, batch, state_value(state.value, batch.next_obs, args), args)[0]
@@ -314,7 +296,7 @@ def hand_over(state: State, args: Args) -> State:
     return state._replace(actor_target=jax.tree.map(jnp.copy, state.actor), actor_optimizer=fresh)
 
 
-@partial(jax.jit, static_argnames=("targets_move", "actor_moves", "args"), donate_argnames="state")
+@jit(donate="state", static=("targets_move", "actor_moves"))
 def online_update(
     state: State, batch: Batch, alpha: float, targets_move: bool, actor_moves: bool, args: Args
 ) -> tuple[State, dict]:
@@ -333,7 +315,9 @@ def online_update(
     return state, metrics
 
 
-def mixed_batch(dataset: Dataset, preloaded: np.ndarray, buffer: ReplayBuffer, rng: Any, args: Args) -> Batch:
+def mixed_batch(
+    dataset: Dataset, preloaded: np.ndarray, buffer: ReplayBuffer, rng: np.random.Generator, args: Args
+) -> Batch:
     """If symmetric, half from the dataset. The rest is uniform over the buffer and the preloaded transitions."""
     offline = args.batch_size // 2 if args.symmetric else 0
     online = rng.binomial(args.batch_size - offline, len(buffer) / (len(buffer) + len(preloaded)))
@@ -341,7 +325,7 @@ def mixed_batch(dataset: Dataset, preloaded: np.ndarray, buffer: ReplayBuffer, r
     return join(dataset.sample(rng, offline), from_preloaded, buffer.sample(rng, online))
 
 
-@partial(jax.jit, static_argnames="args")
+@jit()
 def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, args: Args) -> jax.Array:
     return policy_action(actor, normalize(obs_moments, obs), args)
 
@@ -352,30 +336,34 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds. Steps count offline updates and then env steps."""
-    args = with_dataset_settings(args)
-    evaluator = Evaluator(args, build_env, greedy)
-    envs = make_envs(args, build_env, first_seed=args.seed)
-    dataset = Dataset(args.dataset, envs.first, args.holdout)
-    buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
-    rng = np.random.default_rng(args.seed)
-    preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
-    state = init_state(args, envs.first)
-    state = state if args.reward_scale else fit_to_rewards(state, dataset, args)
-    state = state._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
-    if args.init_from and not has_checkpoint(args):
-        state = load_model(state, offline_result(args.init_from))  # with the reward scale that its critics know
-    state = state._replace(reward_scale=jnp.float32(args.reward_scale or state.reward_scale))
+    args = AGENT.settled(args)
+    run = Run(args, AGENT, scheduled=args.decay_speed > 0, offline_steps=args.offline_steps)
 
-    to_model, scheduled = partial(save_model, args=args), args.decay_speed > 0
-    with envs, Run(args, __file__, to_model, evaluator, offline_steps=args.offline_steps, scheduled=scheduled) as run:
+    with make_envs(args, build_env) as envs, run:
+        dataset = Dataset(args.dataset, envs.first, args.holdout)
+        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
+        rng = np.random.default_rng(args.seed)
+        preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
+        state = init_state(args, envs.first)
+        if not args.reward_scale:
+            state = fit_to_rewards(state, dataset, args)
+        if args.normalize_obs:
+            state = state._replace(obs_moments=dataset.obs_moments())
+        if run.starts_from_model:  # with the reward scale that its critics know
+            state = AGENT.load(offline_result(args.init_from), state, args, envs.first)
+        if args.reward_scale:
+            state = state._replace(reward_scale=jnp.float32(args.reward_scale))
         steps_done, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
         print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
+
         while steps_done < args.offline_steps:
             progress = np.array(range(steps_done, args.offline_steps)[:UPDATES_PER_CALL]) / args.offline_steps
             batches = dataset.sample(rng, (len(progress), args.batch_size))
             state, metrics = offline_update(state, batches, progress, args)
             steps_done += len(progress)
-            run.log(steps_done, metrics | (held_out_losses(state, dataset.held_out, args) if args.holdout else {}))
+            if args.holdout:
+                metrics |= held_out_losses(state, dataset.held_out, args)
+            run.log(steps_done, metrics)
             run.evaluate_if_due(steps_done, state)
             run.checkpoint_if_due(steps_done, state)
 
@@ -384,8 +372,10 @@ def train(args: Args) -> dict[str, Any]:
             run.milestone(steps_done, state, OFFLINE_RESULT)
 
         for step in range(steps_done + args.num_envs, args.offline_steps + args.total_timesteps + 1, args.num_envs):
-            obs, noise = envs.current_obs, rng.normal(0, args.noise_scale, (args.num_envs, envs.action_size))
-            actions = np.clip(greedy(state, args, envs.first)(obs) + noise.clip(-args.max_noise, args.max_noise), -1, 1)
+            obs = envs.current_obs
+            noise = rng.normal(0, args.noise_scale, (args.num_envs, envs.action_size))
+            noise = noise.clip(-args.max_noise, args.max_noise)
+            actions = np.clip(np.asarray(act(state.actor, state.obs_moments, obs, args)) + noise, -1, 1)
 
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
@@ -395,9 +385,10 @@ def train(args: Args) -> dict[str, Any]:
             for t in range(online_steps - args.num_envs + 1, online_steps + 1):  # one update for each transition
                 remaining = 1 - args.decay_speed * (t - 1) / args.total_timesteps
                 alpha = max(args.temp_online * remaining, args.min_temp_online)
-                due = t % args.update_freq == 0
+                targets_move = t % args.update_freq == 0
+                actor_moves = targets_move and t > args.critic_warmup
                 batch = mixed_batch(dataset, preloaded, buffer, rng, args)
-                state, metrics = online_update(state, batch, alpha, due, due and t > args.critic_warmup, args)
+                state, metrics = online_update(state, batch, alpha, targets_move, actor_moves, args)
                 run.log(step, metrics | {"losses/regularizer_weight": alpha}, every=100)
 
             run.evaluate_if_due(step, state)
@@ -405,40 +396,22 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(state, partial(estimate_values, dataset, greedy(state, args, envs.first), args.gamma))
 
 
-def model_of(state: State) -> list:
-    return [state.actor, state.critics, state.value, state.obs_moments, state.reward_scale]
+AGENT = Agent(
+    Args,
+    build_env,
+    init_state,
+    greedy,
+    training_only=("actor_optimizer", "critic_optimizer", "value_optimizer", "key"),
+    targets={"actor_target": "actor", "critic_targets": "critics"},
+    settle=settle,
+    inherit=lambda settings: settings | {"offline_steps": 0, "holdout": None},  # a model has had its offline phase
+    aliases={"discount": "gamma", "hidden_sizes": "hidden_dims", "policy_frequency": "update_freq"},
+)
+load_policy = AGENT.load_policy
 
 
-def save_model(state: State, args: Args) -> bytes:
-    return to_bytes([settings_of(args, MODEL_SETTINGS), model_of(state)])
-
-
-def load_model(state: State, path: str | Path) -> State:
-    actor, critics, value, obs_moments, reward_scale = restore_model(path, like=model_of(state), has_settings=True)
-    state = state._replace(actor=actor, critics=critics, value=value, critic_targets=jax.tree.map(jnp.copy, critics))
-    return state._replace(obs_moments=obs_moments, reward_scale=reward_scale)
-
-
-def model_settings(path: str | Path) -> dict[str, Any]:
-    return read_settings(path, MODEL_SETTINGS)
-
-
-def load_policy(path: str | Path, **overrides: Any) -> Policy:
-    """A saved policy, from the env's own observation to its own action."""
-    args = saved_args(Args, model_settings, path, **overrides)
-    env = build_env(args)
-    return unwrap_policy(greedy(load_model(init_state(args, env), path), args, env), env)
-
-
-@plain_errors()
 def main() -> None:
-    args = parse_args(Args, model_settings, None, ALIASES, {"offline_steps": 0}, complete=with_dataset_settings)
-    if args.evaluate:
-        with build_env(args) as env:
-            state = load_model(init_state(args, env), args.evaluate)
-        Evaluator(args, build_env, greedy).report(state, __file__)
-    else:
-        train(args)
+    AGENT.main(train)
 
 
 if __name__ == "__main__":

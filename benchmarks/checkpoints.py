@@ -11,8 +11,8 @@ import tyro
 
 import td3_continuous_action_jax as td3
 from utils.buffer import ReplayBuffer
+from utils.events import read_curve
 from utils.run import checkpoint
-from utils.run.events import read_curve
 
 STEPS = 2000
 
@@ -38,7 +38,7 @@ def main(env_id: str = "Hopper-v4") -> None:
         seen["seconds"] = time.perf_counter() - start
 
     with tempfile.TemporaryDirectory(dir=".") as run_dir:
-        args = td3.Args(env_id, total_timesteps=STEPS, learning_starts=0, run_dir=run_dir, eval_episodes=1)
+        args = td3.Args(env_id=env_id, total_timesteps=STEPS, learning_starts=0, run_dir=run_dir, eval_episodes=1)
         with patch.object(td3, "ReplayBuffer", FullBuffer), patch.object(checkpoint, "save", timed_save):
             td3.train(args)
         size = Path(run_dir, "checkpoint.npz").stat().st_size

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 import tyro
 
-from evals import intervals
+from onefile_tools.report import intervals
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import tyro
 
-import envs  # noqa: F401 (registers the tank)
+import onefile_envs  # noqa: F401 (registers the tank)
 
 
 def main(method: Literal["iql", "td3_bc"], env_id: str, dataset: Path, updates: int, width: int, seed: int) -> None:

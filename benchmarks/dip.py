@@ -10,7 +10,7 @@ from statistics import fmean
 import tyro
 
 from benchmarks.timing import ROOT, run_on_cores
-from utils.run.events import read_curve
+from utils.events import read_curve
 
 PLAIN_MIXING = "--no-symmetric --preload 25000"
 VARIANTS = ("", "--critic-warmup 0", PLAIN_MIXING, f"--critic-warmup 0 {PLAIN_MIXING}")

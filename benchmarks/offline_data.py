@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from envs.tank import logged_rows
+from onefile_envs.tank import logged_rows
 
 TANK_ROWS = 50_000
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tyro
 
 from benchmarks.timing import ROOT
-from evals.check import check
+from onefile_tools.check import check
 
 SCRIPT = ROOT / "td3_continuous_action_jax.py"
 STORE = "buffer.add_steps(obs, actions, steps)"

@@ -16,10 +16,10 @@ import psutil
 from filelock import FileLock, Timeout
 
 from benchmarks.timing import ROOT
-from envs.machine import usable_cores
+from onefile_tools.commands import start_script
 from utils import folder
-from utils.commands import start_script
-from utils.run.events import Curve, read_curve
+from utils.events import Curve, read_curve
+from utils.machine import usable_cores
 
 TD3 = ROOT / "td3_continuous_action_jax.py"
 FAST = (TD3, "--preset", "fast", "--num-envs", 8)

@@ -30,7 +30,7 @@ def stepping(envs: Any, step: Callable[[np.ndarray], object], seconds: float) ->
 def main(
     batches: tuple[int, ...] = (16,), envs: int = 16, threads: int = 2, seconds: float = 5, rounds: int = 3
 ) -> None:
-    make = partial(gym.make_vec, "envs:BrittleStarDirected-v0")
+    make = partial(gym.make_vec, "onefile_envs:BrittleStarDirected-v0")
     native = make(envs, backend="native", threads=threads)
     training = [ROOT / "ppo_brittle_star_jax.py", "--backend", "native", "--num-envs", envs, "--eval-episodes", 1]
     training += ["--total-timesteps", 1280 * envs]

@@ -9,7 +9,7 @@ import numpy as np
 import tyro
 from stable_baselines3.common.noise import NormalActionNoise
 
-from utils.run.events import EventLog
+from utils.events import EventLog
 
 
 def main(library: Literal["sbx", "stable_baselines3"], env_id: str, learning_starts: int, total_timesteps: int) -> None:

@@ -34,7 +34,7 @@ from benchmarks.racing import (
     steady_rate,
 )
 from benchmarks.timing import ROOT
-from evals.report.figures import STYLE
+from onefile_tools.report.figures import STYLE
 
 PUBLISHED = {"HalfCheetah-v4": 9346, "Hopper-v4": 2940, "Walker2d-v4": 3686}  # CleanRL's JAX TD3, at a million steps
 TIMED = ("--learning-starts", 500, "--total-timesteps", 5000)

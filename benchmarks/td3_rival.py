@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from utils.run.events import EventLog
+from utils.events import EventLog
 
 WIDTH = BATCH_SIZE = 128
 WARM_UP = 5000

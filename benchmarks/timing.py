@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import median
 from subprocess import PIPE
 
-from envs.machine import usable_cores
-from utils.commands import start_script
-from utils.run.events import read_curve
+from onefile_tools.commands import start_script
+from utils.events import read_curve
+from utils.machine import usable_cores
 
 ROOT = Path(__file__).parent.parent
 

@@ -38,7 +38,9 @@ def main(pendulum: tuple[Path, ...] = (), seed: int = 11, out: Path = Path("runs
         for length, temperature in product(LENGTHS, TEMPERATURES):
             run_dir = out / f"{path.stem}-{length}-{temperature:g}-seed{seed}"
             flags: Any = dict(offline_steps=length, loss_temp=temperature, hidden_dims=(64, 64), seed=seed)
-            results = read_json(run_dir / RESULTS) or o2o.train(o2o.Args(str(path), run_dir=str(run_dir), **flags))
+            results = read_json(run_dir / RESULTS) or o2o.train(
+                o2o.Args(dataset=str(path), run_dir=str(run_dir), **flags)
+            )
             truth = true_value(o2o.load_policy(run_dir), env_id)
             rows.append((results["estimated_value"], truth, results["logged_value"]))
         estimates, truths, logged = np.array(rows).T

@@ -14,12 +14,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from envs.logged import LoggedSpaces
 from utils import folder
-from utils.errors import UserError, require_extra
-from wrappers.episodes import Episodes
+from utils.errors import UserError, require_extra, writing
+from utils.no_env import LoggedSpaces
+from wrappers import Episodes, Policy
 from wrappers.layers import layers
-from wrappers.make import Policy
 from wrappers.mixed import MASK, ActionMask
 from wrappers.spaces import FreshObservation, flatten, leaves, names_in
 from wrappers.unwrap import MappedPolicy
@@ -76,7 +75,7 @@ def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None, 
         model.metadata_props.add(key=key, value=json.dumps(value))
     content = model.SerializeToString()
     difference = _compare(content, batch, expected)
-    with folder.writing(path, "choose another --export"):
+    with writing(path, "choose another --export"):
         path.parent.mkdir(parents=True, exist_ok=True)
     folder.write_bytes(path, content)
     if outside:

@@ -11,9 +11,11 @@ from gymnasium.envs.registration import WrapperSpec
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from utils.datasets.storing import free_path, new_dataset
-from wrappers.episodes import Episodes
+from utils.errors import UserError
+from utils.flags import RunArgs
+from wrappers import Episodes, Policy
 from wrappers.layers import layers
-from wrappers.make import Policy
+from wrappers.unwrap import around
 
 
 class Tap(gym.Wrapper):
@@ -48,17 +50,23 @@ def _storable(wrapper: WrapperSpec) -> WrapperSpec:
 class Recording:
     """Refuses a malformed or taken id at once, before any episode is played."""
 
-    def __init__(self, args: Any) -> None:
-        self.args, self.id = args, args.record_dataset
+    def __init__(self, args: RunArgs) -> None:
+        self.args, self.id = args, str(args.record_dataset)
         self.path = free_path(self.id, "--record-dataset")
         self.episodes: list[dict[str, list]] = []
 
     def tap(self, env: Episodes, policy: Policy) -> Policy:
         """Listen just above the user's wrappers, and return the policy with its noise."""
+        if not isinstance(env.given.action_space, gym.spaces.Box):
+            raise UserError(f"--record-dataset is for a Box of actions, and the env has {env.given.action_space}")
         layer = layers(env, above=env.given)[-1]
         layer.env, self.given = Tap(env.given, self.episodes), env.given
         rng = np.random.default_rng(self.args.seed)
-        return lambda obs: np.clip(policy(obs) + rng.normal(0, self.args.record_noise, env.action_size), -1, 1)
+        noise, size = self.args.record_noise, env.action_size
+        return around(policy, lambda obs: np.clip(policy(obs) + rng.normal(0, noise, size), -1, 1))
+
+    def keep_episode(self) -> None:
+        """The tap has it already."""
 
     def write(self) -> None:
         env, spec = self.given, self.given.spec

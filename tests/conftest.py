@@ -1,4 +1,6 @@
+import functools
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -7,8 +9,6 @@ from pathlib import Path
 
 import pytest
 import submitit  # noqa: F401 (importing it closes the log handlers, and within a test also what pytest captures)
-
-from utils.errors import warn_once
 
 TESTS = Path(__file__).parent
 
@@ -34,8 +34,22 @@ for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """The folder of a script's short run, which is made once. Tests that would change it take a copy."""
+    driving = importlib.import_module("driving")
+
+    @functools.cache
+    def run_of(script):
+        run_dir = tmp_path_factory.mktemp("finished") / script
+        driving.call(script, driving.SHORT[script], "--run-dir", run_dir)
+        return run_dir
+
+    return run_of
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its folder
-    warn_once.cache_clear()
+    importlib.import_module("utils.errors").warn_once.cache_clear()

@@ -10,10 +10,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from forked import Forked
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from utils.models import read_model
 
 ROOT = Path(__file__).parent.parent
 TD3, SAC, PPO = "td3_continuous_action_jax", "hybrid_sac_goal", "ppo_brittle_star_jax"
@@ -113,10 +116,16 @@ def model_path(run_dir):
     return Path(run_dir, json.loads(Path(run_dir, "config.json").read_text())["model"])
 
 
+def weights(run_dir):
+    """The bytes of its model's arrays, without the flags that the file holds too."""
+    arrays = jax.tree.leaves(read_model(run_dir).weights)
+    return b"".join(array.tobytes() for array in arrays)
+
+
 def outcome(run_dir):
     """All that two equal runs must share."""
     logged = {tag: rows for tag, rows in scalars(run_dir).items() if "SPS" not in tag}
-    return model_path(run_dir).read_bytes(), results(run_dir)["eval_returns"], logged
+    return weights(run_dir), results(run_dir)["eval_returns"], logged
 
 
 def contents(folder):

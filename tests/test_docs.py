@@ -46,12 +46,12 @@ def commands(page):
     return [re.sub(r"^\./run (?!-V)", "python ", line) for line in lines]
 
 
-def run_main(main, argv, monkeypatch, codes=(0,)):
+def run_main(main, argv, monkeypatch):
     monkeypatch.setattr(sys, "argv", words(argv[:1], *argv[1:]))
     try:
         main()
     except SystemExit as stop:
-        assert (stop.code or 0) in codes, (argv, stop.code)
+        assert not stop.code, (argv, stop.code)
 
 
 def run_script(script, flags, monkeypatch):
@@ -66,10 +66,10 @@ def run_script(script, flags, monkeypatch):
 
 def run_tool(tool, flags, monkeypatch):
     own, of_script = (flags[: flags.index("--")], flags[flags.index("--") :]) if "--" in flags else (flags, ["--"])
-    if tool == "rl-check":  # which then fails its probes, with 1
-        flags = [*own, "--steps", "16"]
+    if tool == "rl-check":
+        flags = [*own, *of_script, "--hidden-sizes", "64", "64"]
     elif "--sweep" in own:  # tests/utils/test_tuning.py runs whole sweeps
-        from utils.launch import parse
+        from onefile_tools.launch import parse
 
         assert parse(flags)[0].sweep.exists()
         return
@@ -78,9 +78,7 @@ def run_tool(tool, flags, monkeypatch):
     elif tool == "rl-launch":
         flags = words(own, "--seeds 1", of_script, TINY, PLAYING)
     module, _, function = TOOLS[tool].partition(":")
-    run_main(
-        getattr(importlib.import_module(module), function), [tool, flags], monkeypatch, (0, int(tool == "rl-check"))
-    )
+    run_main(getattr(importlib.import_module(module), function), [tool, flags], monkeypatch)
 
 
 def parse_benchmark(name, flags):
@@ -118,7 +116,7 @@ def test_every_command_runs(page, monkeypatch):
         elif program == "python" and flags[0] != "-m":
             run_script(flags[0], flags[1:], monkeypatch)
         else:
-            subprocess.run(re.sub(r"envs.tank \d+", "envs.tank 500", line), shell=True, check=True)
+            subprocess.run(re.sub(r"onefile_envs.tank \d+", "onefile_envs.tank 500", line), shell=True, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -134,6 +132,8 @@ def test_every_link_leads_somewhere(page):
 def test_the_architecture_page_shows_every_folder():
     page = (ROOT / "docs/architecture.md").read_text()
     packages = [
-        path.parent for top in ("envs", "evals", "utils", "wrappers") for path in ROOT.glob(f"{top}/**/__init__.py")
+        path.parent
+        for top in ("evals", "onefile_*", "utils", "wrappers")
+        for path in ROOT.glob(f"{top}/**/__init__.py")
     ]
     assert [path for path in packages if f"{path.name}/" not in page] == []

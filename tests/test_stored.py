@@ -1,4 +1,4 @@
-"""What the release of run-folder format 2 stored still opens: its runs, models, sweep and datasets.
+"""What each release stored still opens: its runs and models, and of format 2 a sweep and datasets.
 
 `returns.json` has each run's flags, and the returns that the release itself measured. Only commands and files are used.
 """
@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import O2O, ROOT, TD3, call, contents, last_json, model_path, needs_star, results, scalars
+from driving import O2O, PPO, ROOT, TD3, call, contents, last_json, model_path, needs_star, results, scalars
 
 RELEASE = ROOT / "tests/data/release-2"
 STORED = json.loads((RELEASE / "returns.json").read_text())
 RUNS = [pytest.param(name, marks=[needs_star] * (name == "ppo_star")) for name in STORED]
 OWN_CODE = ("td3_tank", "sac_masked", "sac_lanes")  # a later release may give such an env other episodes
+FIRST = ROOT / "tests/data/release-1"
+FIRST_STORED = json.loads((FIRST / "returns.json").read_text())
+FIRST_RUNS = [pytest.param(name, marks=[needs_star] * (name == PPO)) for name in FIRST_STORED]
 
 
 @pytest.fixture(autouse=True)
@@ -84,9 +87,23 @@ def test_a_dataset_trains_a_new_run(name, transitions, capsys):
 def test_a_sweep_keeps_its_trials_and_is_reported(capsys):
     (script,) = Path("sweep").glob(f"*/{TD3}.py")
     trials = contents(script.parent / "trial0")
-    call("utils.launch", shutil.copy(script, "."), "--sweep sweep.yaml --trials 2 --out sweep")
+    call("onefile_tools.launch", shutil.copy(script, "."), "--sweep sweep.yaml --trials 2 --out sweep")
     printed = capsys.readouterr().out
     assert "2 trials, of which 2 are done" in printed and "started" not in printed
     assert "-45.19" in printed and contents(script.parent / "trial0") == trials
-    call("evals.report", "sweep finished --out report --metric eval/mean_return")
+    call("onefile_tools.report", "sweep finished --out report --metric eval/mean_return")
     assert len(Path("report/scores.csv").read_text().splitlines()) == 1 + 8 + 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FIRST_RUNS)
+def test_a_run_of_format_1_evaluates_as_it_did_and_resumes_to_the_same_end(name, capsys):
+    stored, run_dir = FIRST_STORED[name], shutil.copytree(FIRST / "runs" / name, "run")
+    before = scalars(run_dir)["charts/episodic_return"]
+    call(stored["script"], "--evaluate run")
+    assert last_json(capsys.readouterr().out)["returns"] == pytest.approx(stored["stopped"], rel=1e-4, abs=1e-6)
+    call(stored["script"], "--resume --run-dir run", ["--dataset", FIRST / "pendulum.npz"] * (name == O2O))
+    assert "warning" not in capsys.readouterr().err.replace("warning: this run began on", "")
+    assert results("run")["eval_returns"] == pytest.approx(stored["finished"], rel=2e-3, abs=2e-6)
+    assert results("run")["global_step"] == stored["global_step"]
+    assert scalars("run")["charts/episodic_return"][: len(before)] == before

@@ -1,6 +1,8 @@
 """Reads the members of a checkpoint file, and names a tree's leaves as checkpoints and models do."""
 
+import hashlib
 import json
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +12,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from utils import folder
 from utils.errors import UserError
 
+FORMAT_VERSION = 3
+RESULTS, CHECKPOINT = "results.json", "checkpoint.npz"
 INDEX, MODEL = "index.json", "model"
+
+
+def check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has the newer format {version}, and this release reads {FORMAT_VERSION}; upgrade onefile-rl"
+        )
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def is_instance_of(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the script does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def has_state_dict(leaf: Any) -> bool:
@@ -46,7 +65,7 @@ def open_archive(path: Path) -> Iterator[tuple[Callable[[str], np.ndarray], dict
         archive = zipfile.ZipFile(path)
     with archive:
         header = json.loads(read(INDEX).tobytes())
-        folder.check_version(path, header["format_version"])
+        check_version(path, header["format_version"])
         yield read, header
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from envs.machine import reservable_memory
 from utils.errors import UserError
+from utils.machine import reservable_memory
 
 
 class Batch(NamedTuple):
@@ -24,17 +24,23 @@ class Batch(NamedTuple):
 
 
 def join(*batches: Batch) -> Batch:
-    """The batches' transitions, one after another."""
-    return Batch(*map(np.concatenate, zip(*(batch[:5] for batch in batches), strict=True)))
+    """The batches' transitions, one after another. An extra column is NaN in the rows of a batch that lacks it."""
+    extras = [batch.extra or {} for batch in batches]
+    joined = {}
+    for name, example in {name: column for extra in extras for name, column in extra.items()}.items():
+        blanks = [np.full((len(batch.reward), *example.shape[1:]), np.nan, np.float32) for batch in batches]
+        joined[name] = np.concatenate([extra.get(name, blank) for extra, blank in zip(extras, blanks, strict=True)])
+    columns = map(np.concatenate, zip(*(batch[:5] for batch in batches), strict=True))
+    return Batch(*columns)._replace(extra=joined)
 
 
-def check_memory(rows: int, bytes_per_row: int, setting: str = "--buffer-size") -> None:
+def check_memory(rows: int, bytes_per_row: int) -> None:
     """Refuse an array that could never be filled. `utils.memory` judges the part that a run will fill."""
     needed, total = rows * bytes_per_row, reservable_memory()
     if needed > total:
         raise UserError(
             f"a buffer of {rows:,} steps needs {needed / 1e9:,.1f} GB, and the limit here is {total / 1e9:,.1f} GB; "
-            f"set {setting} well below {total // bytes_per_row}"
+            f"set --buffer-size well below {total // bytes_per_row}"
         )
 
 
@@ -67,21 +73,6 @@ class ReplayBuffer:
     def __getitem__(self, name: str) -> np.ndarray:
         """The filled part of a column. Writing to it changes the buffer."""
         return self.columns[name][: len(self)]
-
-    def add(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, **extra: Any) -> int:
-        """Store one transition over the oldest, and return its index.
-
-        It counts as the successor of the row before if it starts where that one ended. `add_steps` need not guess.
-        """
-        index, before = self.added % self.capacity, (self.added - 1) % self.capacity
-        follows = self.added and not self.columns["terminated"][before]
-        if follows and (self.columns["next_obs"][before] == np.asarray(obs, np.float32)).all():
-            self.successor[before] = index
-        self._store(
-            index, dict(obs=obs, action=action, reward=reward, next_obs=next_obs, terminated=terminated, **extra)
-        )
-        self.added += 1
-        return index
 
     def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any, **extra: Any) -> np.ndarray:
         """Store a row for each env, and return their indices. `steps` is what `envs.step(actions)` gave."""
@@ -120,10 +111,8 @@ class ReplayBuffer:
             raise ValueError(f"its columns are {shapes} there and {needed} here")
         for name in self.columns:
             self[name][:] = saved["columns"].pop(name)
-        self.successor[: len(self)] = saved["successor"] if "successor" in saved else self._guess_successors()
-        newest_goes_on = self.added and not self.columns["terminated"][(self.added - 1) % self.capacity]
-        self.open_rows = saved.get("open_rows", np.array([self.added - 1 if newest_goes_on else -1]))
-        self.just_loaded = True
+        self.successor[: len(self)] = saved["successor"]
+        self.open_rows, self.just_loaded = saved["open_rows"], True
 
     def _store(self, where: Any, row: dict[str, Any]) -> None:
         if row.keys() != self.columns.keys():
@@ -131,13 +120,3 @@ class ReplayBuffer:
         for name, value in row.items():
             self.columns[name][where] = value
         self.successor[where] = -1
-
-    def _guess_successors(self) -> np.ndarray:
-        """For a checkpoint of format 1, which has one env and no links: by the rule of `add`."""
-        successor = np.full(len(self), -1)
-        for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 10_000):  # so that no column is copied whole
-            following = (rows + 1) % max(len(self), 1)
-            same = self["obs"][following] == self["next_obs"][rows]
-            goes_on = same.all(tuple(range(1, same.ndim))) & (self["terminated"][rows] == 0)
-            successor[rows] = np.where(goes_on & (rows != (self.added - 1) % self.capacity), following, -1)
-        return successor

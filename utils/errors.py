@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -15,6 +16,10 @@ class UserError(Exception):
 
 class NotFiniteError(UserError):
     """A NaN or an infinity turned up. The run adds the step to the message."""
+
+    def __init__(self, message: str, step: int | None = None) -> None:
+        super().__init__(message)
+        self.step = step  # if it is not the one under way
 
 
 class EnvFault(UserError):
@@ -34,6 +39,14 @@ def plain_errors() -> Iterator[None]:
         raise SystemExit(f"error: {one_line(error)}") from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
+
+
+@contextmanager
+def writing(path: Path, fix: str = "choose another --run-dir") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}; make room, or {fix}") from error
 
 
 def one_line(message: object) -> str:

@@ -1,6 +1,5 @@
 """The run folder: its name, and reading and writing the files that describe the run."""
 
-import hashlib
 import json
 import os
 import re
@@ -11,12 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from utils.errors import UserError, warn
-from utils.run_flags import run_flags
+from utils import migrate
+from utils.archive import CHECKPOINT as CHECKPOINT
+from utils.archive import RESULTS as RESULTS
+from utils.archive import check_version
+from utils.archive import checksum as checksum
+from utils.errors import UserError, writing
 
-FORMAT_VERSION = 2
-CONFIG, RESULTS, CHECKPOINT, LOCK = "config.json", "results.json", "checkpoint.npz", ".lock"
-OFFLINE_RESULT, UPLOAD_OWED = "offline_result.cleanrl_model", ".upload-owed"
+CONFIG, LOCK, UPLOAD_OWED = "config.json", ".lock", ".upload-owed"
+OFFLINE_RESULT = "offline_result.cleanrl_model"
 
 
 def safe_name(text: str) -> str:
@@ -26,14 +28,6 @@ def safe_name(text: str) -> str:
 
 def default_path(args: Any, suffix: object) -> Path:
     return Path("runs", f"{safe_name(args.env_id)}__{safe_name(args.exp_name)}__{args.seed}__{safe_name(str(suffix))}")
-
-
-@contextmanager
-def writing(path: Path, fix: str = "choose another --run-dir") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}; make room, or {fix}") from error
 
 
 @contextmanager
@@ -73,23 +67,17 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} is damaged or unreadable: {error}") from error
 
 
-def check_version(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has the newer format {version}, and this release reads {FORMAT_VERSION}; upgrade onefile-rl"
-        )
-
-
 def read_config(path: Path) -> dict[str, Any] | None:
     config = read_json(path / CONFIG)
-    if config is not None:
-        if not (isinstance(config, dict) and isinstance(config.get("format_version"), int)):
-            raise UserError(f"{path / CONFIG} is not the config of a run: it has no format_version")
-        check_version(path / CONFIG, config["format_version"])
-        for name in (config.get("model", ""), *config.get("scripts", ())):
-            if Path(name).name != name:  # or an upload would publish it
-                raise UserError(f"{path / CONFIG} names {name}, which is not a file of that folder")
-    return config
+    if config is None:
+        return None
+    if not (isinstance(config, dict) and isinstance(config.get("format_version"), int)):
+        raise UserError(f"{path / CONFIG} is not the config of a run: it has no format_version")
+    check_version(path / CONFIG, config["format_version"])
+    for name in (config.get("model", ""), *config.get("scripts", ())):
+        if Path(name).name != name:  # or an upload would publish it
+            raise UserError(f"{path / CONFIG} names {name}, which is not a file of that folder")
+    return {"checksums": {}} | migrate.config(config, path)
 
 
 def folder_of(path: str | Path) -> Path:
@@ -108,40 +96,25 @@ def config_beside(path: str | Path) -> dict[str, Any] | None:
     return read_config(Path(path).parent) if Path(path).name in models else None
 
 
-def is_finished(path: Path, total_timesteps: int) -> bool:
-    results = read_json(path / RESULTS)
-    return results is not None and results["total_timesteps"] >= total_timesteps
+def is_finished(args: Any) -> bool:
+    """Whether this run would resume one that has nothing left to do."""
+    results = read_json(Path(args.run_dir, RESULTS)) if args.resume else None
+    owes_upload = args.resume and args.upload_model and Path(args.run_dir, UPLOAD_OWED).exists()
+    return bool(results and results["total_timesteps"] >= args.total_timesteps and not owes_upload)
 
 
 def has_checkpoint(args: Any) -> bool:
     """Whether this run will continue from a checkpoint."""
-    flags = run_flags(args)
-    return bool(flags.resume and flags.run_dir and Path(flags.run_dir, CHECKPOINT).exists())
+    return args.resume and Path(args.run_dir, CHECKPOINT).exists()
 
 
-def offline_result(path: str | Path) -> Path:
+def offline_result(path: Any) -> Path:
     """The model that a run had at its hand-over. A model file stands for itself."""
     if not Path(path).is_dir():
         return Path(path)
     if not Path(path, OFFLINE_RESULT).exists():
         raise UserError(f"{path} has no offline result yet; finish it with --resume, or give a model file")
     return Path(path, OFFLINE_RESULT)
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def warn_if_edited(path: str | Path, script: Path) -> bool:
-    """Say so if `script` is not the code that last trained the run or model at `path`."""
-    config = config_beside(path)
-    copy = folder_of(path) / config["scripts"][-1] if config and config["scripts"] else None
-    edited = bool(copy and copy.exists() and copy.read_bytes().splitlines() != script.read_bytes().splitlines())
-    if edited:
-        warn(
-            f"{script} differs from the run's own copy, {copy}; a changed network can fit every shape and score wrongly"
-        )
-    return edited
 
 
 def command(script: Path, *flags: object) -> str:

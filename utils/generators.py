@@ -2,8 +2,9 @@
 
 import copy
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,10 @@ def set_state(generator: Any, state: dict[str, Any]) -> None:
 
 @contextmanager
 def generators_preserved() -> Iterator[None]:
-    saved = GlobalGenerators.state_dict()
+    """PyTorch's too, if it is in use."""
+    saved, torch = GlobalGenerators.state_dict(), sys.modules.get("torch")
     try:
-        yield
+        with torch.random.fork_rng([0] if torch.cuda.is_initialized() else []) if torch else nullcontext():
+            yield
     finally:
         GlobalGenerators.load_state_dict(saved)

@@ -2,8 +2,9 @@
 
 import importlib
 import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,9 +45,16 @@ def vet_import(module: str, folder: Path, to_allow: str) -> None:
     print(f"importing {module}, which {folder} names", file=sys.stderr)
 
 
+def vet_wrappers(specs: Collection[str], folder: Path, vetted: str = "") -> None:
+    modules = [spec.partition("(")[0].rpartition(":")[0].strip() for spec in specs]
+    for module in dict.fromkeys(modules):
+        if module not in ("", vetted):
+            vet_import(module, folder, shlex.join(["--wrappers", *specs]))
+
+
 def _check_name(module: str, example: str) -> None:
     if os.getcwd() not in sys.path:  # Python looks beside the script, but the user's module is in the current folder
-        sys.path.append(os.getcwd())
+        sys.path.insert(0, os.getcwd())
     if not all(part and "/" not in part and "\\" not in part for part in module.split(".")):
         raise UserError(f"{module!r} is not a module's name; write {example}, or my_folder.{example}")
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
-from envs.machine import usable_memory, used_memory
 from utils.errors import UserError
-from utils.ranges import flag
-from utils.run_flags import run_flags
+from utils.flags import RunArgs
+from utils.machine import usable_memory, used_memory
+from utils.ranges import Role, flag, with_role
 
 SMALLEST_ENV = 50_000  # bytes, most of them its random generators
 
@@ -22,19 +21,23 @@ def check_room(needs: Mapping[str, float]) -> None:
         )
 
 
-def check_sizes(args: Any, obs_size: int, action_size: int) -> None:
-    """Lower bounds, in float32, from whichever of the usual flags `args` has."""
-    flags = vars(run_flags(args))
-    layers = "hidden_dims" if "hidden_dims" in flags else "hidden_sizes"
-    hidden, row = flags.get(layers, ()), 2 * obs_size + action_size + 2
-    weights = sum(inputs * outputs for inputs, outputs in pairwise((obs_size, *hidden, action_size)))
-    rollout = flags["num_envs"] * flags.get("num_steps", 0)
-    needs = {
-        "--num-envs": flags["num_envs"] * SMALLEST_ENV,
-        "--workers": flags["workers"] * (flags["workers"] > 1) * used_memory() / 2,  # the rest is shared libraries
-        "--num-envs or --num-steps": 4 * rollout * (2 * row + max(hidden, default=0)),
-        "--buffer-size": 4 * min(flags.get("buffer_size", 0), flags["total_timesteps"]) * row,
-        "--batch-size": 4 * flags.get("batch_size", 0) * (row + 4 * sum(hidden)),  # two critics, forwards and back
-        flag(layers): 4 * weights * 2 * 4,  # two networks, each with its gradient and Adam's two moments
-    }
+def check_sizes(args: RunArgs, obs_size: int, action_size: int) -> None:
+    """Lower bounds, in float32, from the flags whose types say that they take memory."""
+
+    def sizes(role: Role) -> dict:
+        return {flag(name): getattr(args, name) for name in with_role(type(args), role)}
+
+    needs: dict[str, float] = {"--num-envs": args.num_envs * SMALLEST_ENV}
+    if args.workers > 1:
+        needs["--workers"] = args.workers * used_memory() / 2  # the rest is shared libraries
+    row, hidden = 2 * obs_size + action_size + 2, max(sizes(Role.WIDTHS).values(), key=sum, default=())
+    for name, widths in sizes(Role.WIDTHS).items():
+        weights = sum(inputs * outputs for inputs, outputs in pairwise((obs_size, *widths, action_size)))
+        needs[name] = 4 * weights * 2 * 4  # two networks, each with its gradient and Adam's two moments
+    for name, steps in sizes(Role.ROLLOUT).items():
+        needs[f"--num-envs or {name}"] = 4 * args.num_envs * steps * (2 * row + max(hidden, default=0))
+    for name, rows in sizes(Role.BUFFER).items():
+        needs[name] = 4 * min(rows, args.total_timesteps) * row
+    for name, rows in sizes(Role.BATCH).items():
+        needs[name] = 4 * rows * (row + 4 * sum(hidden))  # two networks, forwards and back
     check_room(needs)

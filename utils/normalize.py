@@ -3,17 +3,13 @@
 They are float64, on the host: in float32, a long run's newest values are too small a share to move the mean.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-
-from utils.errors import warn
 
 CLIP = 10  # standard deviations
 SETTLED = 100  # samples, from which on the moments can tell a wild reading
@@ -30,7 +26,7 @@ def init_moments(shape: tuple[int, ...]) -> Moments:
 
 
 def update_moments(moments: Moments, values: Any) -> Moments:
-    """Take in one value or a batch of them (Chan et al., 1979). Inside a compiled function, this is float32."""
+    """Take in one value or a batch of them (Chan et al., 1979). Under `jit`, this is float32."""
     if not isinstance(values, jax.core.Tracer):
         moments, values = Moments(*(np.asarray(part, np.float64) for part in moments)), np.asarray(values)
     deviations = values.reshape(-1, *moments.mean.shape) - moments.mean
@@ -78,22 +74,6 @@ def _unit(spread: np.ndarray, level: np.ndarray) -> np.ndarray:
     return np.where(spread > 0, spread, np.maximum(abs(level), 1))
 
 
-def on_host(*fields: str) -> Callable[[Callable], Callable]:
-    """Around a compiled `update(state, ...)` that only reads these fields, and would give them back as float32."""
-
-    def decorate(update: Callable) -> Callable:
-        @functools.wraps(update)
-        def keeping(state: Any, *arguments: Any, **keywords: Any) -> tuple:
-            # Copies, since the update may reuse the state's memory.
-            kept = jax.tree.map(np.array, {name: getattr(state, name) for name in fields})
-            state, *others = update(state, *arguments, **keywords)
-            return state._replace(**kept), *others
-
-        return keeping
-
-    return decorate
-
-
 def normalize(moments: Moments | None, values: ArrayLike) -> jax.Array:
     """Standard scores, clipped. Without moments, the values themselves. A row's parts may share moments."""
     if moments is None:
@@ -104,13 +84,3 @@ def normalize(moments: Moments | None, values: ArrayLike) -> jax.Array:
     # The floor scales with the value, so it hides a constant's rounding noise in any unit.
     spread = jnp.sqrt(moments.variance) + 1e-6 * jnp.abs(moments.mean) + 1e-12
     return jnp.clip((values - moments.mean) / spread, -CLIP, CLIP)
-
-
-def warn_if_badly_scaled(obs: np.ndarray) -> None:
-    """`obs` is (steps, features), from an env whose observations are not being normalised."""
-    size = np.sqrt(np.square(obs[:: 1 + len(obs) // 2000], dtype=np.float64).mean(0))
-    if size.max() > 100 or 0 < size.max() < 1e-3:
-        warn(
-            f"observations are badly scaled (the largest, number {size.argmax()}, is about {size.max():.3g}), "
-            "so the policy may not learn; add --normalize-obs"
-        )

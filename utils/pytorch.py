@@ -1,11 +1,9 @@
-"""Plumbing for PyTorch scripts: a checkpointable buffer, the device, and model files."""
+"""Plumbing for PyTorch scripts: the device, a normaliser, and a buffer that a checkpoint can hold."""
 
-import io
 import os
 import shutil
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,41 +11,24 @@ import numpy as np
 import torch
 from stable_baselines3.common import buffers
 
-from utils.archive import named_leaves
 from utils.buffer import Batch, check_memory
 from utils.errors import UserError
-from utils.flags.env_arguments import with_format
-from utils.models import check_fit, model_bytes
 from utils.normalize import CLIP, Moments, init_moments, observe, update_moments
-from utils.run_flags import run_flags
 
 
-def set_up_torch(args: Any) -> torch.device:
-    """Seed PyTorch, apply the flags that concern it, and return the device."""
-    flags = run_flags(args)
-    if flags.compile and not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")):
+def set_up_torch(seed: int, cuda: bool, deterministic: bool, compile: bool) -> torch.device:
+    if compile and not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")):
         raise UserError("--compile needs a C++ compiler; install g++, set CXX, or leave the flag out")
-    torch.manual_seed(flags.seed)
-    torch.backends.cudnn.deterministic = flags.torch_deterministic
+    torch.manual_seed(seed)
+    torch.backends.cudnn.deterministic = deterministic
     torch.set_num_threads(1)  # the tensors are too small to share out
     torch.set_flush_denormal(True)  # a dead unit's Adam moments decay into them, and they are very slow
-    return torch.device("cuda" if flags.cuda and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if cuda and torch.cuda.is_available() else "cpu")
 
 
 @cache
 def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function) if enabled else function
-
-
-def init_layer(inputs: int, outputs: int, args: Any, gain: float = 1.0) -> torch.nn.Linear:
-    """A layer that starts as --weights-init and --bias-init say, times `gain`."""
-    layer = torch.nn.Linear(inputs, outputs)  # its weights and biases start uniform
-    schemes = {"xavier": "xavier_uniform_", "orthogonal": "orthogonal_", "kaiming": "kaiming_normal_"}
-    if args.weights_init != "uniform":
-        getattr(torch.nn.init, schemes[args.weights_init])(layer.weight)
-    layer.weight.data *= gain
-    layer.bias.data *= gain if args.bias_init == "uniform" else 0
-    return layer
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
@@ -121,13 +102,10 @@ class TorchReplayBuffer:
             capacity, observation_space, action_space, device, handle_timeout_termination=False
         )
 
-    def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
-        self.store.add(obs, next_obs, action, np.array(reward), np.array(terminated), [])
-
     def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any) -> None:
         """Store a row for each env. `steps` is what `envs.step(actions)` gave."""
-        for row in zip(obs, actions, steps.reward, steps.next_obs, steps.terminated, strict=True):
-            self.add(*row)
+        for row in zip(obs, steps.next_obs, actions, steps.reward, steps.terminated, strict=True):
+            self.store.add(*row, infos=[])
 
     @property
     def observations(self) -> np.ndarray:
@@ -149,37 +127,3 @@ class TorchReplayBuffer:
             if column.shape != saved["columns"][name].shape:
                 raise ValueError(f"{name} has the shape {saved['columns'][name].shape} there and {column.shape} here")
             column[:] = saved["columns"][name]
-
-
-def to_bytes(settings: dict[str, Any], modules: dict[str, torch.nn.Module]) -> bytes:
-    weights = {
-        name: {key: value.cpu() for key, value in module.state_dict().items()} for name, module in modules.items()
-    }
-    file = io.BytesIO()
-    torch.save({"settings": with_format(settings), "weights": weights}, file)
-    return file.getvalue()
-
-
-def read_model(path: str | Path) -> dict[str, Any]:
-    content = model_bytes(path)
-    try:
-        model = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception:  # torch meets a bad byte with many kinds of error
-        model = None
-    if isinstance(model, dict) and "pi_d.weight" in model:
-        raise UserError(
-            f"{path} is a goal.pth of Golakiya's hybrid-sac; it depends on that script's defects (tanh "
-            "applied twice, parameters sent to the wrong action) and would score wrongly here, so train a new model"
-        )
-    if not (isinstance(model, dict) and model.keys() >= {"settings", "weights"}):
-        raise UserError(f"{path} is damaged, or is not a model of a PyTorch script")
-    return model
-
-
-def restore_modules(path: str | Path, modules: dict[str, torch.nn.Module]) -> None:
-    saved = read_model(path)["weights"]
-    check_fit(
-        path, named_leaves(saved), named_leaves({name: dict(module.state_dict()) for name, module in modules.items()})
-    )
-    for name, module in modules.items():
-        module.load_state_dict(saved[name])

@@ -1,13 +1,13 @@
-"""Types for numeric flags. Each states its range once, for `--help` and for the check."""
+"""Types for flags. Each tells the helpers what they must know of it: its range, or its role."""
 
-import dataclasses
 import math
 import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from tyro.conf import arg
-
-from utils.errors import UserError
 
 Value = TypeVar("Value")
 
@@ -16,6 +16,17 @@ class Range(NamedTuple):
     low: float
     high: float
     words: str
+
+
+class Role(Enum):
+    STEERS = auto()
+    MOVES = auto()
+    SHAPES = auto()
+    INITIALIZES = auto()
+    WIDTHS = auto()
+    BUFFER = auto()
+    BATCH = auto()
+    ROLLOUT = auto()
 
 
 Count = Annotated[int, Range(0, math.inf, "0 or more"), arg(metavar="INT>=0")]
@@ -27,13 +38,16 @@ Positive = Annotated[float, Range(sys.float_info.min, math.inf, "a finite number
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1"), arg(metavar="0..1")]
 ProperFraction = Annotated[float, Range(0, math.nextafter(1, 0), "from 0 to below 1"), arg(metavar="0..<1")]
 
+Steers = Annotated[Value, Role.STEERS]  # it does not change what is learnt, so a resume may, and no model keeps it
+Moves = Annotated[Value, Role.MOVES]  # a file's place, which a resume may change
+Shapes = Annotated[Value, Role.SHAPES]  # it gives the weights their meaning, so a model's value cannot be overruled
+Initializes = Annotated[Value, Role.INITIALIZES]  # it has an effect only on new weights
 
-def keyword(default: Value, formerly: Any = ...) -> Value:
-    """A field of `Args` that is given by name only, so that adding it moves no other field's position.
-
-    `formerly` is its value for a run or a model that was saved before the field was there.
-    """
-    return dataclasses.field(default=default, kw_only=True, metadata={} if formerly is ... else {"formerly": formerly})
+# A run that could not fit in memory is refused by these.
+Widths = Annotated[tuple[PositiveInt, ...], Role.WIDTHS, Role.SHAPES]
+BufferSize = Annotated[PositiveInt, Role.BUFFER]
+BatchSize = Annotated[PositiveInt, Role.BATCH]
+RolloutSteps = Annotated[PositiveInt, Role.ROLLOUT]
 
 
 def flag(name: str) -> str:
@@ -45,12 +59,16 @@ def parts(annotation: Any) -> list[Any]:
     return [annotation, *(part for inner in get_args(annotation) for part in parts(inner))]
 
 
-def check_ranges(args: Any) -> None:
-    annotations = get_type_hints(type(args), include_extras=True)
-    for field in dataclasses.fields(args):
-        value = getattr(args, field.name)
-        for limits in parts(annotations[field.name]):
-            if isinstance(limits, Range) and value is not None:
-                for number in value if isinstance(value, tuple) else [value]:
-                    if not limits.low <= number <= limits.high or abs(number) == math.inf:
-                        raise UserError(f"{flag(field.name)} must be {limits.words}, not {number}")
+def _annotations_of(args_type: type) -> dict[str, list[Any]]:
+    """The parts of each flag's type."""
+    hints = get_type_hints(args_type, include_extras=True)
+    return {name: parts(hint) for name, hint in hints.items() if name != "presets"}
+
+
+annotations_of: Callable[[type], dict[str, list[Any]]] = cache(_annotations_of)
+
+
+def with_role(args_type: type, role: Role) -> list[str]:
+    """A script that gives one of the run's flags another default need not repeat its role."""
+    kinds = [kind for kind in reversed(args_type.__mro__) if "__dataclass_fields__" in vars(kind)]
+    return list({name: None for kind in kinds for name, told in annotations_of(kind).items() if role in told})

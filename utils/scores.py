@@ -48,3 +48,12 @@ def summarize(last_infos: Sequence[Mapping[str, Any]]) -> tuple[list[float], dic
     flaws = {key: sum(info["episode"].get(key, 0) for info in last_infos) for key in FLAWS}
     flaws["cut_at"] = max(info["episode"]["l"] * info["episode"].get("cut_episodes", 0) for info in last_infos)
     return returns, means | {"mean_return": fmean(returns)} | {key: count for key, count in flaws.items() if count}
+
+
+def median_and_bounds(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the first axis. Each score falls below the median as a coin falls, so two order statistics bound it."""
+    from scipy import stats
+
+    ordered, median = np.sort(scores, 0), np.median(scores, 0)
+    rank = int(stats.binom.ppf(0.025, len(scores), 0.5))  # for a 95% interval
+    return (median, ordered[rank - 1], ordered[-rank]) if rank else (median, median * np.nan, median * np.nan)

@@ -1,1 +1,8 @@
-"""Gymnasium wrappers, and the functions that build a wrapped env."""
+"""The env stack, for any env."""
+
+from wrappers.episodes import Episodes
+from wrappers.make import make_env
+from wrappers.unwrap import Policy
+from wrappers.vector import make_envs
+
+__all__ = ["Episodes", "Policy", "make_env", "make_envs"]

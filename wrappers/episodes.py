@@ -58,8 +58,6 @@ class Episodes(gym.Wrapper):
     of a MuJoCo env loses its physics.
     """
 
-    is_env = True  # so a run closes it, and an error in `load_state_dict` keeps its traceback
-
     def __init__(self, env: gym.Env, reference_scores: Sequence[float] = ()) -> None:
         super().__init__(env)
         if reference_scores and not len(reference_scores) == len(set(reference_scores)) == 2:
@@ -103,6 +101,8 @@ class Episodes(gym.Wrapper):
                 name_old_interface(error)
                 raise
         self.origin["first"] = not self.resets
+        if not self.resets:
+            self.first_obs = self.current_obs
         self.resets, self.actions = self.resets + 1, bytearray()
         self.episode_return, self.episode_length = 0.0, 0
         self.success: dict[str, float] = {}
@@ -160,7 +160,7 @@ class Episodes(gym.Wrapper):
         with self.generators:
             saved |= {"generator": state_of(self.np_random), "global": GlobalGenerators.state_dict()}
         saved |= self._states() | {"fingerprints": fingerprints(self.env), "success": self.success}
-        saved |= {"seeds": state_of(self.seeds)} if self.seeds_every_reset else {}
+        saved["seeds"] = state_of(self.seeds) if self.seeds_every_reset else None
         if self._needs_replay() and len(self.actions) == 4 * self.action_size * self.episode_length:
             saved |= {"origin": self.origin, "actions": np.frombuffer(bytes(self.actions), np.float32)}
         return saved
@@ -168,7 +168,7 @@ class Episodes(gym.Wrapper):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if "failures" in saved:
             return self._start_anew(saved)
-        self.seeds_every_reset = "seeds" in saved  # an older run goes on as it began
+        self.seeds_every_reset = saved["seeds"] is not None  # a run goes on as it began
         if saved["obs"].shape != self.current_obs.shape:
             raise UserError(
                 f"the checkpoint has {saved['obs'].size} observed numbers, but the env has {self.current_obs.size}"
@@ -177,7 +177,7 @@ class Episodes(gym.Wrapper):
         if "own" in saved and not self._forgotten(saved):
             problem = ""
             self.current_obs, self.episode_return, self.episode_length = saved["obs"], saved["return"], saved["length"]
-            self.origin, self.success = saved.get("origin", self.origin), saved.get("success", {})
+            self.origin, self.success = saved.get("origin", self.origin), saved["success"]
             self.actions = bytearray(saved["actions"].tobytes() if "actions" in saved else b"")
         elif "actions" in saved:
             problem = "" if self._replay(saved) else "replaying the unfinished episode gave another result"
@@ -198,8 +198,6 @@ class Episodes(gym.Wrapper):
                 f"replaying the unfinished episode did not rebuild {', '.join(forgotten)}, so this resume is not exact "
                 "if steps depend on that; give the wrapper state_dict and load_state_dict"
             )
-        elif "fingerprints" not in saved and "own" in saved and self._needs_replay():
-            warn_once("format 1 saved nothing of the env's wrappers, so this resume is not exact if they remember")
 
     def _start_anew(self, saved: dict[str, Any]) -> None:
         """After a step that failed: the layers as they were last saved, and another seed, or it would fail again."""
@@ -217,7 +215,7 @@ class Episodes(gym.Wrapper):
 
     def _forgotten(self, saved: dict[str, Any]) -> list[str]:
         """The wrappers' attributes that are not as they were."""
-        then, now = saved.get("fingerprints", {}), fingerprints(self.env)
+        then, now = saved["fingerprints"], fingerprints(self.env)
         return [name for name, checksum in then.items() if now.get(name) != checksum]
 
     def _states(self) -> dict[str, Any]:
@@ -229,11 +227,9 @@ class Episodes(gym.Wrapper):
         if "own" in saved:
             self.unwrapped.load_state_dict(copy.deepcopy(saved["own"]))  # type: ignore[attr-defined]
         load_wrapper_states(self.env, copy.deepcopy(saved.get("wrappers", {})))
-        if "own" in saved and "wrappers" not in saved:  # format 1
-            self.set_wrapper_attr("_elapsed_steps", saved["length"])  # TimeLimit's count
         if "generator" in saved:
             set_state(self.np_random, saved["generator"])
-        if "seeds" in saved:
+        if saved.get("seeds"):
             set_state(self.seeds, saved["seeds"])
         if "global" in saved:
             with self.generators:
@@ -241,7 +237,8 @@ class Episodes(gym.Wrapper):
 
     def _replay(self, saved: dict[str, Any]) -> bool:
         origin = saved["origin"]
-        if not (origin.get("first") and self.resets == 1 and not self.episode_length):
+        is_there = self.resets == 1 and not self.episode_length and origin["seed"] == self.origin["seed"]
+        if not (origin.get("first") and is_there):
             self._load_states(origin.get("layers", {}) | {"generator": origin["env"], "global": origin["global"]})
             self.reset(seed=origin["seed"])
         if saved["actions"].size != saved["length"] * self.action_size:

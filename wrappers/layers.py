@@ -17,6 +17,7 @@ from utils.generators import state_of
 
 # These remember nothing that changes a step, or else what is saved for them.
 UNDERSTOOD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics)
+OURS = (f"{__package__}.", "onefile_envs.")
 NOT_MEMORY = ("env", "_cached_spec", "_saved_kwargs", "_metadata")
 
 
@@ -44,18 +45,18 @@ def named_wrappers(env: gym.Env) -> dict[str, Any]:
 
 def is_foreign(layer: Any) -> bool:
     """Whether it is neither this project's nor Gymnasium's."""
-    return not type(layer).__module__.startswith(("wrappers.", "envs.", "gymnasium."))
+    return not type(layer).__module__.startswith((*OURS, "gymnasium."))
 
 
 def may_remember(layer: Any) -> bool:
     """Whether a wrapper could hold something that is not saved."""
-    is_ours = type(layer).__module__.startswith("wrappers.")
+    is_ours = type(layer).__module__.startswith(OURS)
     return not (has_state_dict(layer) or is_ours or type(layer) in UNDERSTOOD)
 
 
 def may_draw_globally(layer: Any) -> bool:
     """Whether it could use a global random generator. Our layers and Gymnasium's envs keep to `np_random`."""
-    is_known = type(layer).__module__.startswith(("wrappers.", "envs.", "gymnasium.envs."))
+    is_known = type(layer).__module__.startswith((*OURS, "gymnasium.envs."))
     return not (is_known or type(layer) in UNDERSTOOD)
 
 

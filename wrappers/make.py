@@ -9,20 +9,17 @@ from functools import partial, reduce
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
-import envs  # noqa: F401 (registers the project's envs)
-from envs.extras import MissingExtra
-from utils.errors import UserError, install_hint, warn_once
-from utils.flags.env_arguments import parse_pairs, parse_wrapper
+from utils import no_env  # noqa: F401 (registers it)
+from utils.env_arguments import Unstored, parse_pairs, parse_wrapper, refuse_lost
+from utils.errors import UserError, warn_once
 from utils.generators import GlobalGenerators
 from utils.imports import import_module, wrapper_classes
 from wrappers.episodes import Episodes
 from wrappers.layers import is_foreign, layers
 from wrappers.spaces import FlatObservation, FreshObservation, UnitAction, is_bounded
 from wrappers.trials import Tape
-from wrappers.unwrap import Policy as Policy
-from wrappers.unwrap import unwrap_policy as unwrap_policy
 
 Wrap = Callable[[gym.Env], gym.Env]
 HONEST_ABOUT_BOUNDS = (gym.wrappers.RescaleAction, gym.wrappers.StickyAction)  # their space is what they take
@@ -56,7 +53,7 @@ def make_env(
         env.plain, env.given = plain, given
         own_wrap = [wrap] * any(map(is_foreign, layers(env, above=given)))
         names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
-        if names or any(map(callable, wrappers)):
+        if names or any(callable(spec) or isinstance(spec, Unstored) for spec in wrappers):
             tape = Tape(plain, partial(_wrapped, wraps + own_wrap), " or ".join(names) or "a wrapper")
             layers(env, above=plain)[-1].env, env.plain, env.given = tape, tape, given if wraps else tape
         env.action_space.seed(seed)
@@ -82,6 +79,8 @@ def checked(env: gym.Env) -> Episodes:
 
 def find_wrapper(text: str) -> Wrap:
     """The wrapper that `text` spells. Only a wrapper's class is ever called, since the text may come from a file."""
+    if isinstance(text, Unstored):
+        return text.value
     spec = parse_wrapper(text)
     home = import_module(spec.module, "my_module:Name") if spec.module else gym.wrappers
     known = wrapper_classes(home)
@@ -123,14 +122,13 @@ def _scaled(env: gym.Env, given: gym.Env) -> gym.Env:
 def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make, **further: Any) -> Any:
     """The env as Gymnasium gives it, or one line that says why not."""
     module, _, name = env_id.rpartition(":")
-    if module:
-        import_module(module)
+    unregistered = _unregistered(env_id, import_module(module) if module else None)
     kwargs = {"disable_env_checker": True} if make is gym.make else {}
     try:
-        kwargs |= parse_pairs(env_kwargs, _defaults(name) if env_kwargs else {}) | further
+        kwargs |= parse_pairs(env_kwargs, _defaults(unregistered or _registered(name)) if env_kwargs else {}) | further
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # published results are for the v4 ids
-            return make(name, **kwargs)
+            return make(unregistered or name, **kwargs)
     except gym.error.DeprecatedEnv as error:
         raise UserError(f"the env {name} is retired: {error}") from error
     except gym.error.UnregisteredEnv as error:
@@ -138,8 +136,6 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
         nearest = [known[match] for match in difflib.get_close_matches(name.lower(), known, n=1)]
         fix = f"did you mean {nearest[0]}?" if nearest else "for an env of your own, write my_module:Name-v0"
         raise UserError(f"unknown env id {env_id!r}; {fix}") from error
-    except MissingExtra as error:
-        raise UserError(f"{error.__cause__}; {install_hint(error.extra)}") from error
     except (gym.error.Error, ImportError) as error:
         spec, lacks_a_module = gym.registry.get(name), isinstance(error, ImportError | gym.error.DependencyNotInstalled)
         newest = find_highest_version(spec.namespace, spec.name) if spec else None
@@ -159,9 +155,25 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
         raise
 
 
-def _defaults(name: str) -> dict[str, Any]:
-    """The defaults of a registered env's arguments, as far as its constructors show them."""
-    spec = gym.registry.get(name) or gym.registry.get(f"{name}-v{find_highest_version(*parse_env_id(name)[:2])}")
+def _unregistered(env_id: str, module: Any) -> EnvSpec | None:
+    """For a class or a function that was given from Python. Of what a text names, only an env's class is called."""
+    refuse_lost(env_id)
+    if isinstance(env_id, Unstored):
+        return EnvSpec("Unregistered-v0", env_id.value)
+    if not (module and env_id.endswith("()")):
+        return None
+    kind = getattr(module, name := env_id.rpartition(":")[2].removesuffix("()"), None)
+    if not (isinstance(kind, type) and issubclass(kind, gym.Env)):
+        raise UserError(f"{module.__name__} has no subclass of gymnasium.Env called {name}")
+    return EnvSpec(name, f"{module.__name__}:{name}")
+
+
+def _registered(name: str) -> EnvSpec | None:
+    return gym.registry.get(name) or gym.registry.get(f"{name}-v{find_highest_version(*parse_env_id(name)[:2])}")
+
+
+def _defaults(spec: EnvSpec | None) -> dict[str, Any]:
+    """The defaults of an env's arguments, as far as its constructors show them."""
     if not (spec and spec.entry_point):
         return {}
     creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point

@@ -9,9 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from envs.goal import GoalEnv
 from utils.errors import EnvFault, UserError
-from wrappers.goal import GoalObservation, ScaledState
 from wrappers.spaces import check_bounded, checked_reset, entries, leaves, parts_of, scaled_in_graph, unit_scaling
 
 MOST_PARTS, MOST_CHOICES = 100, 10_000
@@ -25,11 +23,6 @@ class Layout:
     parts: tuple[int, ...]  # the choices of each part, K in all. A space of numbers alone has one part of one choice.
     owner: np.ndarray  # (D, K): 1 where a choice uses a parameter. Every choice of the first part uses a shared one.
     masked: bool = False  # whether the observation ends with K numbers, which are 0 for a forbidden choice
-
-    @staticmethod
-    def of(sizes: "Layout | tuple[int, ...]") -> "Layout":
-        """Sizes stand for one choice, with so many parameters for each value."""
-        return sizes if isinstance(sizes, Layout) else Layout((len(sizes),), np.eye(len(sizes)).repeat(sizes, 0))
 
     @property
     def starts(self) -> np.ndarray:
@@ -115,7 +108,6 @@ class ActionRow(gym.ActionWrapper):
             choice, value = self.owned.get(path, (None, 0))
             owner += [columns < parts[0] if choice is None else columns == first_column[choice] + value] * box.low.size
         self.layout = Layout(tuple(parts), np.reshape(owner, (len(owner), len(columns))), masked)
-        self.parameter_sizes = tuple(self.layout.owner.sum(0).astype(int).tolist())
 
         self.scales = {path: unit_scaling(box) for path, box in self.boxes.items()}
         widths = {path: len(own) for path, own in sizes.items() if own}
@@ -229,9 +221,5 @@ class ActionMask(gym.Wrapper):
 
 def mixed_wrappers(env: gym.Env, masked: bool = False, mask_method: bool = False) -> gym.Env:
     """The `wrap` of `make_env` for any mix of choices and numbers. The wrapped env has a `layout`."""
-    if isinstance(env.unwrapped, GoalEnv):
-        env = GoalObservation(env)
-    if env.has_wrapper_attr("nominal_low"):
-        env = ScaledState(env)
     row = ActionRow(env)
     return ActionRow(ActionMask(env, row.layout, mask_method), masked=True) if masked and row.has_choices else row

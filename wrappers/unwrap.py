@@ -21,8 +21,20 @@ Policy = Callable[[Any], Any]
 MAPPING_METHODS = {kind.step for kind in (gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)}
 
 
+def start_episode(policy: Policy) -> None:
+    """A policy that remembers has a `reset`."""
+    if hasattr(policy, "reset"):
+        policy.reset()
+
+
+def around(policy: Policy, outer: Any) -> Policy:
+    """`outer`, a function that calls `policy`, with that one's `reset`."""
+    outer.reset = lambda: start_episode(policy)
+    return outer
+
+
 def unwrap_policy(policy: Policy, env: Episodes) -> Any:
-    """From the plain env's observation to its action. Call its `reset()` when an episode starts. Closes `env`.
+    """From the plain env's observation to its action. Call its `reset()` when an episode starts.
 
     It also takes a batch, laid out as by a vector env, unless a wrapper remembers earlier steps.
     """
@@ -32,10 +44,11 @@ def unwrap_policy(policy: Policy, env: Episodes) -> Any:
         return policy(obs)
 
     stack = layers(env.env, above=env.plain)
-    with env:
-        if isinstance(env.plain, Tape):
-            refuse_simulator_reads(env.plain, env, policy)
-    return MappedPolicy(guarded, stack) if all(map(_only_maps, stack)) else RelayedPolicy(guarded, stack)
+    if isinstance(env.plain, Tape):
+        refuse_simulator_reads(env.plain, env, policy)
+    unwrapped = (MappedPolicy if all(map(_only_maps, stack)) else RelayedPolicy)(around(policy, guarded), stack)
+    unwrapped.reset()
+    return unwrapped
 
 
 def _expect_mask(stack: list[Any], info: dict | None) -> None:
@@ -87,7 +100,7 @@ class MappedPolicy:
         return action
 
     def reset(self) -> None:
-        """These wrappers do nothing at a reset."""
+        start_episode(self.policy)
 
 
 class Interrupted(BaseException):
@@ -155,3 +168,4 @@ class RelayedPolicy:
             self.relay.sights.put(None)
             self.episode.join()
             self.episode, self.relay.actions = None, SimpleQueue()
+        start_episode(self.policy)

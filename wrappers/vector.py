@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from envs.machine import used_memory
 from utils.errors import NotFiniteError, UserError, warn
+from utils.flags import RunArgs
 from utils.folder import has_checkpoint
 from utils.generators import GlobalGenerators, OwnGenerators
+from utils.machine import used_memory
 from utils.memory import check_room, check_sizes
-from utils.run_flags import run_flags
-from wrappers.brittle_star import make_star_or_other as make_star_or_other  # released scripts import it from here
 from wrappers.episodes import Episodes, Steps
-from wrappers.layers import layers
 from wrappers.make import checked
 from wrappers.trials import Tape, refuse_learning, refuse_statistics
 from wrappers.workers import Workers
@@ -66,8 +64,6 @@ class EnvList:
 class Envs:
     """What a training loop steps. `first` is an env like the others, for its spaces and attributes: do not step it."""
 
-    is_env = True
-
     def __init__(self, first: Episodes, batch: Any) -> None:
         self.first, self._batch, self._is_closed = first, batch, False
         self.observation_space, self.action_space = first.observation_space, first.action_space  # of one env
@@ -96,8 +92,7 @@ class Envs:
         return self._last_saved | {"failures": self._failures}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        saved = saved if "envs" in saved else {"envs": [saved]}  # format 1's lone env
-        self._last_saved, self._failures = copy.deepcopy(saved), saved.get("failures", 0)
+        self._last_saved, self._failures = copy.deepcopy(saved), saved["failures"]
         is_list = isinstance(self._batch, EnvList | Workers)
         if self._last_saved.pop("mid_step", False):
             print("the run stopped in the middle of an env's step, so new episodes start")
@@ -122,50 +117,45 @@ class Envs:
         self.close()
 
 
-def make_envs(args: Any, build_env: Callable[[Any], Episodes], first_seed: int | None = None) -> Envs:
-    """`args.num_envs` of `build_env(args)`, each with a seed of its own, and reset."""
-    flags = run_flags(args)
-    if flags.workers > flags.num_envs:
-        raise UserError(f"--workers {flags.workers} needs an env for each; add --num-envs {flags.workers}, or more")
-    if 0 < flags.total_timesteps < flags.num_envs:
-        raise UserError(f"--total-timesteps counts the steps of all envs, so it must be at least {flags.num_envs}")
+def make_envs(args: RunArgs, build_env: Callable[[Any], Episodes], batch: Callable | None = None) -> Envs:
+    """`args.num_envs` of `build_env(args)`, each with a seed of its own, and reset.
+
+    `batch(first, args, seeds)` may give a faster way to step many envs like `first`, which it then closes.
+    """
+    if args.workers > args.num_envs:
+        raise UserError(f"--workers {args.workers} needs an env for each; add --num-envs {args.workers}, or more")
+    if 0 < args.total_timesteps < args.num_envs:
+        raise UserError(f"--total-timesteps counts the steps of all envs, so it must be at least {args.num_envs}")
     check_sizes(args, 1, 1)
-    seeds = (np.random.SeedSequence(flags.seed).generate_state(flags.num_envs) >> 1).tolist()
-    seeds[0] = seeds[0] if first_seed is None else first_seed
+    seeds = [args.seed, *(np.random.SeedSequence(args.seed).generate_state(args.num_envs)[1:] >> 1).tolist()]
 
     with ExitStack() as on_failure:
         first = on_failure.enter_context(_build(build_env, args, seeds[0]))
         check_sizes(args, first.current_obs.size, first.action_size)
         if not has_checkpoint(args):
             refuse_statistics(first)
-        # A layer may know a faster way to step many such envs. It closes `first` if it does.
-        offers = (layer.faster_batch(first, flags, seeds) for layer in layers(first) if hasattr(layer, "faster_batch"))
-        batch = next(filter(None, offers), None)
-        if not batch and flags.backend:
-            raise UserError(f"--backend is for the brittle star without wrappers; leave it out for this {flags.env_id}")
-        if not batch and flags.threads:
-            warn("--threads has an effect only on the brittle star without wrappers; see --workers")
-        if not batch and flags.workers > 1:
+        stepped = batch(first, args, seeds) if batch else None
+        if not stepped and args.workers > 1:
             first.close()
-            batch = Workers(partial(_build_all, build_env, args), seeds, flags.workers)
-        batch = batch or _build_all(build_env, args, seeds, first)
+            stepped = Workers(partial(_build_all, build_env, args), seeds, args.workers)
+        stepped = stepped or _build_all(build_env, args, seeds, first)
         on_failure.pop_all()
-    if flags.num_envs > 1:
-        GlobalGenerators.seed(flags.seed)  # whichever envs this process has built
-    return Envs(first, batch)
+    if args.num_envs > 1:
+        GlobalGenerators.seed(args.seed)  # whichever envs this process has built
+    return Envs(first, stepped)
 
 
-def _build(build_env: Callable[[Any], Episodes], args: Any, seed: int) -> Episodes:
-    env = checked(build_env(replace(args, seed=seed) if hasattr(args, "seed") else args))
-    if run_flags(args).num_envs > 1:
+def _build(build_env: Callable[[Any], Episodes], args: RunArgs, seed: int) -> Episodes:
+    env = checked(build_env(replace(args, seed=seed)))
+    if args.num_envs > 1:
         env.generators = OwnGenerators()
     return env
 
 
 def _build_all(
-    build_env: Callable[[Any], Episodes], args: Any, seeds: Sequence[int], first: Episodes | None = None
+    build_env: Callable[[Any], Episodes], args: RunArgs, seeds: Sequence[int], first: Episodes | None = None
 ) -> EnvList:
-    envs, count = [first or _build(build_env, args, seeds[0])], run_flags(args).num_envs
+    envs, count = [first or _build(build_env, args, seeds[0])], args.num_envs
     with ExitStack() as on_failure:
         on_failure.callback(EnvList(envs).close)
         memory = used_memory()

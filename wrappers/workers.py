@@ -1,8 +1,9 @@
-"""Shares of a run's envs in worker processes, on Gymnasium's `AsyncVectorEnv`."""
+"""Shares of a run's envs in worker processes."""
 
 import atexit
-import multiprocessing.connection
+import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -11,9 +12,10 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import gymnasium as gym
+import cloudpickle
 import numpy as np
 from tqdm import tqdm
 
@@ -30,53 +32,30 @@ class WorkerError(Exception):
     """An exception in a worker. Its message is the traceback."""
 
 
-class Share(gym.Env):
-    """Lives in a worker. Gymnasium builds one more in the run's own process, so the envs wait for `start`."""
-
-    observation_space = action_space = gym.spaces.Discrete(1)  # all that matters travels through `serve`
-
-    def __init__(self, build: Callable[[], Any], rows: slice) -> None:
-        self.build, self.rows = build, rows
-        self.envs: Any = None
-
-    def serve(self, command: str, argument: Any) -> Any:
-        """The answer and the current observations, or an exception."""
-        try:
-            return getattr(self, f"do_{command}")(argument), self.envs.current_obs
-        except UserError as error:
-            return error
-        except Exception:
-            return WorkerError(f"in a worker:\n{traceback.format_exc()}")
-
-    def do_start(self, _: None) -> None:
-        # Ctrl-C and Slurm signal every process, and the run needs its workers to save.
-        for name in (name for name in NAMES if hasattr(signal, name)):
-            signal.signal(getattr(signal, name), lambda *_: None)
-        sys.stdout, sys.stderr = Unbreakable(sys.stdout), Unbreakable(sys.stderr)
-        tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a worker's exit would leak
-        threading.Thread(target=_die_with_parent, daemon=True).start()
-        self.envs = self.build()
-
-    def do_step(self, actions: np.ndarray) -> Steps:
-        steps = self.envs.step(actions[self.rows])
-        infos = {self.rows.start + index: _plain_data(info) for index, info in steps.last_infos.items()}
-        return steps._replace(last_infos=infos)
-
-    def do_save(self, _: None) -> list:
-        return self.envs.state_dict()["envs"]
-
-    def do_load(self, states: list) -> None:
-        self.envs.load_state_dict({"envs": states[self.rows]})
-
-    def close(self) -> None:
-        """A worker gets here when its pipe closes, whether the run ended or was killed."""
-        if multiprocessing.current_process().name.startswith("Worker<AsyncVectorEnv>"):
+def serve(pipe: Connection, pickled_build: bytes) -> None:
+    """In a worker: call its envs' methods, until the pipe closes."""
+    for name in NAMES:  # Ctrl-C and Slurm signal every process, and the run needs its workers to save
+        signal.signal(getattr(signal, name), lambda *_: None)
+    sys.stdout, sys.stderr = Unbreakable(sys.stdout), Unbreakable(sys.stderr)
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a worker's exit would leak
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    envs = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
             try:
-                if self.envs:
-                    self.envs.close()
+                envs = envs or pickle.loads(pickled_build)()
+                answer = getattr(envs, method)(*arguments) if method else None
+                if isinstance(answer, Steps):
+                    answer = answer._replace(last_infos=_plain_data(answer.last_infos))
+                reply: Any = answer, envs.current_obs
+            except UserError as error:
+                reply = error
             except Exception:
-                traceback.print_exc()
-            os._exit(0)  # or Gymnasium would report the closed pipe
+                reply = WorkerError(f"in a worker:\n{traceback.format_exc()}")
+            pipe.send(reply)
+    if envs:
+        envs.close()
 
 
 def _die_with_parent() -> None:
@@ -97,54 +76,60 @@ class Workers:
 
     def __init__(self, build: Callable[[Sequence[int]], Any], seeds: Sequence[int], count: int) -> None:
         bounds = [len(seeds) * worker // count for worker in range(count + 1)]
-        shares = [partial(Share, partial(build, seeds[rows]), rows) for rows in map(slice, bounds, bounds[1:])]
-        try:
-            # JAX's threads do not survive a fork. A daemon could not start a simulator's own processes.
-            self.pool = gym.vector.AsyncVectorEnv(shares, shared_memory=False, context="spawn", daemon=False)  # type: ignore[arg-type]
-        except (EOFError, ConnectionError) as error:
-            raise UserError(
-                'a worker could not start. Each imports the main program, which needs `if __name__ == "__main__":`'
-            ) from error
+        self.shares, self.is_busy = list(map(slice, bounds, bounds[1:])), True
+        self.pipes: list[Connection] = []
+        self.processes: list[Any] = []
         atexit.register(self.close)
         try:
-            self._ask("start")
+            for rows in self.shares:
+                spawning = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork
+                ours, theirs = spawning.Pipe()
+                process = spawning.Process(target=serve, args=(theirs, cloudpickle.dumps(partial(build, seeds[rows]))))
+                process.start()
+                theirs.close()
+                self.pipes.append(ours)
+                self.processes.append(process)
+            self._ask("")
         except BaseException:
             self.close()
             raise
 
     def step(self, actions: np.ndarray) -> Steps:
-        *columns, infos = zip(*self._ask("step", actions), strict=True)
+        *columns, infos = zip(*self._ask("step", lambda rows: [actions[rows]]), strict=True)
         next_obs, reward, terminated, truncated = map(np.concatenate, columns)
-        return Steps(next_obs, reward, terminated, truncated, {i: info for part in infos for i, info in part.items()})
+        ended = {rows.start + i: info for rows, own in zip(self.shares, infos, strict=True) for i, info in own.items()}
+        return Steps(next_obs, reward, terminated, truncated, ended)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"envs": [state for share in self._ask("save") for state in share]}
+        return {"envs": [state for share in self._ask("state_dict") for state in share["envs"]]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._ask("load", saved["envs"])
+        self._ask("load_state_dict", lambda rows: [{"envs": saved["envs"][rows]}])
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self.pool.closed = True  # its own `close` would wait for ever on a worker that hangs
-        for pipe in filter(None, self.pool.parent_pipes):
+        for pipe in self.pipes:
             pipe.close()
         deadline = time.monotonic() + (SECONDS_WHEN_BUSY if self.is_busy else SECONDS_TO_CLOSE)
         with suppress(KeyboardInterrupt):
-            for process in self.pool.processes:
+            for process in self.processes:
                 process.join(max(deadline - time.monotonic(), 0))
-        for process in self.pool.processes:
+        for process in self.processes:
             process.kill()  # does nothing to one that has ended
             process.join()
 
-    def _ask(self, command: str, argument: Any = None) -> list:
+    def _ask(self, method: str, arguments_for: Callable[[slice], list] = lambda rows: []) -> list:
         self.is_busy = True
         try:
-            replies = self.pool.call("serve", command, argument)
+            for pipe, rows in zip(self.pipes, self.shares, strict=True):
+                pipe.send((method, arguments_for(rows)))
+            replies = [pipe.recv() for pipe in self.pipes]
         except (EOFError, ConnectionError) as error:
-            multiprocessing.connection.wait([process.sentinel for process in self.pool.processes], SECONDS_WHEN_BUSY)
+            wait([process.sentinel for process in self.processes], SECONDS_WHEN_BUSY)
             time.sleep(0.1)  # its pipes close just before its exit code is there
-            codes = ", ".join(str(process.exitcode) for process in self.pool.processes if not process.is_alive())
-            raise UserError(f"a worker died (exit code {codes})") from error
+            codes = ", ".join(str(process.exitcode) for process in self.processes if not process.is_alive())
+            hint = "" if method else '. Each imports the main program, which needs `if __name__ == "__main__":`'
+            raise UserError(f"a worker died (exit code {codes}){hint}") from error
         self.is_busy = False
         for reply in replies:
             if isinstance(reply, Exception):

@@ -1,7 +1,6 @@
 """How the preset's benchmarks turn a kept curve into the published figures."""
 
 import re
-import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,13 +8,12 @@ import numpy as np
 import pytest
 from driving import ROOT
 
-import envs  # noqa: F401 (registers the probes)
+import onefile_envs  # noqa: F401 (registers the probes)
 import td3_continuous_action_jax as td3
 from benchmarks import racing, sac_speed, td3_ablation, td3_gpu, td3_race, td3_rival
 from benchmarks.cleanrl import OldEndings
-from utils.flags import parse_args
+from utils.events import read_curve
 from utils.folder import write_json
-from utils.run.events import read_curve
 
 
 def keep(folder, returns, seconds):
@@ -47,8 +45,7 @@ def test_a_run_with_too_few_episodes_has_no_score(tmp_path, score):
 
 def test_an_ablation_puts_one_flag_back_to_its_default(tmp_path, monkeypatch, capsys):
     def record(path, command):  # a run that returns 1000 times its tau
-        monkeypatch.setattr(sys, "argv", list(map(str, command)))
-        args = parse_args(td3.Args, td3.model_settings)
+        args = td3.AGENT.parse(list(map(str, command[1:])))
         assert (args.total_timesteps, args.n_step, args.env_kwargs) == (80_000, 2, ("g=5",))
         path.parent.mkdir(exist_ok=True)
         keep(tmp_path, [1000 * args.tau] * 60, [90] * 60).rename(path)
@@ -94,7 +91,7 @@ def test_each_seed_is_set_against_its_own_timing_of_cleanrl(tmp_path, capsys):
 
 NEVER_ENDS = """
 import pathlib, itertools
-from utils.run.events import EventLog
+from utils.events import EventLog
 (run_dir := pathlib.Path("runs/x")).mkdir(parents=True)
 log = EventLog(run_dir, 0, {})
 for step, value in enumerate([0, 9, 0, 4, 4]):
@@ -108,8 +105,10 @@ for _ in itertools.count():
 @pytest.mark.parametrize(("enough", "is_reached"), [(4, True), (5, False)])
 def test_a_run_is_stopped_at_a_mean_score_or_else_at_its_time(tmp_path, monkeypatch, enough, is_reached):
     monkeypatch.setattr(racing, "POLLS_PER_LOOK", 1)
-    racing.record(tmp_path / "run.json", ["-c", NEVER_ENDS], enough=enough, window=2, minutes=0.1)
-    assert (racing.kept(tmp_path / "run.json")["all_seconds"] < 6) == is_reached
+    # A run that reaches its score has no time limit that could end it, and one that does not has no other end.
+    racing.record(
+        tmp_path / "run.json", ["-c", NEVER_ENDS], enough=enough, window=2, minutes=1e9 if is_reached else 0.1
+    )
     assert racing.read(tmp_path / "run.json", episodes=2).values.tolist() == [4.5, 4.5, 2, 4]
     assert racing.minutes_to(racing.read(tmp_path / "run.json"), 0) == np.inf  # too few episodes
 
@@ -124,11 +123,11 @@ def test_sbx_logs_the_envs_own_returns_though_it_normalises():
 
 SLOW_TO_START = """
 import pathlib, time
-from utils.run.events import EventLog
+from utils.events import EventLog
 (run_dir := pathlib.Path("runs/x")).mkdir(parents=True)
 log = EventLog(run_dir, 0, {})
-for step, seconds in [(500, 0), (1100, 3), (1200, 2)]:
-    time.sleep(seconds)
+for step, seconds in [(500, 0), (1100, 3), (1200, 5)]:
+    time.time = lambda: seconds
     log.scalars(step, {"charts/SPS": 1})
 """
 
@@ -140,7 +139,7 @@ def test_the_gpu_benchmark_names_its_device_and_compares_steady_rates(capsys):
     printed = capsys.readouterr().out
     theirs, defaults, preset = map(float, re.findall(r"(\d+) steps/s", printed))
     ratios = [float(ratio) for ratio in re.findall(r"([\d.]+)x", printed)]
-    assert "JAX: cpu" in printed and theirs == pytest.approx(50, rel=0.2)
+    assert "JAX: cpu" in printed and theirs == 50
     assert ratios == pytest.approx([defaults / theirs, preset / theirs], rel=0.1)
 
 

@@ -7,11 +7,11 @@ from driving import PPO, SHORT, TD3, call, needs_star, refusal, results, scalars
 from gymnasium.utils.env_checker import check_env
 
 import ppo_brittle_star_jax as ppo
-from wrappers.brittle_star import OwnView, StarBatch, star_wrappers
+from onefile_envs.brittle_star.view import OwnView, StarBatch, star_wrappers
 from wrappers.vector import make_envs
 
 pytestmark = needs_star
-DIRECTED = "envs:BrittleStarDirected-v0"
+DIRECTED = "onefile_envs:BrittleStarDirected-v0"
 
 
 def rowing(env, step):
@@ -24,7 +24,7 @@ def rowing(env, step):
 
 
 def test_the_rowing_gait_covers_its_known_distance_in_125_steps():
-    env = gym.make("envs:BrittleStarUndirected-v0")
+    env = gym.make("onefile_envs:BrittleStarUndirected-v0")
     env.reset(seed=0)
     steps = [env.step(rowing(env, step)) for step in range(125)]
     assert sum(step[1] for step in steps) == pytest.approx(0.94, abs=0.02)
@@ -54,7 +54,7 @@ def test_reaching_the_target_terminates():
     ],
 )
 def test_sizes_and_gymnasiums_checker(task, body, observed, actions):
-    env = gym.make(f"envs:BrittleStar{task}-v0", segments_per_arm=body).unwrapped
+    env = gym.make(f"onefile_envs:BrittleStar{task}-v0", segments_per_arm=body).unwrapped
     assert (env.observation_space.shape, env.action_space.shape) == ((observed,), (actions,))
     check_env(env, skip_render_check=True)
 
@@ -92,7 +92,7 @@ def test_observations_and_rewards_match_biorobots_own_env(ours, theirs):
             return -np.average(light, weights=env.body.areas)
         return -seen["xy_distance_to_target"].item() if ours == "Directed" else np.hypot(*seen["disk_position"][:2])
 
-    env, state = gym.make(f"envs:BrittleStar{ours}-v0").unwrapped, oracle.reset(np.random.RandomState(0))
+    env, state = gym.make(f"onefile_envs:BrittleStar{ours}-v0").unwrapped, oracle.reset(np.random.RandomState(0))
     env.reset(seed=0)
     env.batch.targets[0] = state.mj_model.body("target").pos[:2]
     order = "joint_position joint_velocity joint_actuator_force actuator_force disk_position disk_rotation "
@@ -170,7 +170,11 @@ def test_td3_trains_on_it():
 def test_the_threaded_batch_gives_what_single_envs_give():
     kwargs = "max_episode_steps=4", "reset_noise=0.05", "random_yaw=true"
     fast, general = (
-        make_envs(ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers), ppo.build_env)
+        make_envs(
+            ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers),
+            ppo.build_env,
+            ppo.star_batch,
+        )
         for wrappers in ((), ("ClipReward(-9, 9)",))
     )
     assert [isinstance(envs._batch, StarBatch) for envs in (fast, general)] == [True, False]

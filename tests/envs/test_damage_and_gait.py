@@ -6,12 +6,12 @@ from matplotlib.image import imread
 from test_brittle_star import rowing
 
 import ppo_brittle_star_jax as ppo
-from envs.brittle_star.body import PHYSICS_STEPS, TIMESTEP
-from wrappers.brittle_star import OwnView, star_wrappers
-from wrappers.star_units import ARM_DIRECTIONS
+from onefile_envs.brittle_star.body import PHYSICS_STEPS, TIMESTEP
+from onefile_envs.brittle_star.units import ARM_DIRECTIONS
+from onefile_envs.brittle_star.view import OwnView, star_wrappers
 
 pytestmark = needs_star
-STAR = "envs:BrittleStarUndirected-v0"
+STAR = "onefile_envs:BrittleStarUndirected-v0"
 SECOND_ARM = slice(8, 16)
 
 
@@ -61,7 +61,7 @@ def test_speed_and_cost_of_transport_agree_with_a_sum_over_every_physics_step():
 
 def test_a_random_arm_is_hurt_with_the_given_chance_and_the_targets_stay():
     arguments = {"segments_per_arm": [1, 0, 1, 1, 1], "damage": "limp,locked", "damage_chance": 0.3}
-    hurt, intact = (gym.make_vec("envs:BrittleStarDirected-v0", 400, **given) for given in (arguments, {}))
+    hurt, intact = (gym.make_vec("onefile_envs:BrittleStarDirected-v0", 400, **given) for given in (arguments, {}))
     hurt.reset(seed=list(range(400))), intact.reset(seed=list(range(400)))
     wounds = list(filter(None, map(hurt.wound, range(400))))
     assert (
@@ -117,7 +117,7 @@ def test_in_a_mirrored_world_the_units_swap_places(unit):
     swap = {"side": [1, 0], "arm": [4, 3, 2, 1]}[unit]
     skipped, views = int(unit == "arm"), []  # the leading arm has no partner
     for hand in (1, -1):
-        env = gym.make("envs:BrittleStarDirected-v0", solver_iterations=50, solver_ls_iterations=50)
+        env = gym.make("onefile_envs:BrittleStarDirected-v0", solver_iterations=50, solver_ls_iterations=50)
         env, rng = star_wrappers(env, unit=unit), np.random.default_rng(0)
         env.reset(seed=0)
         env.unwrapped.batch.targets[0] = 3, hand
@@ -132,7 +132,7 @@ def test_in_a_mirrored_world_the_units_swap_places(unit):
 
 
 def test_an_arm_sees_its_neighbours_and_the_target_in_its_own_frame_and_no_further():
-    view, obs = OwnView(gym.make("envs:BrittleStarDirected-v0").unwrapped, unit="arm"), np.zeros((1, 195))
+    view, obs = OwnView(gym.make("onefile_envs:BrittleStarDirected-v0").unwrapped, unit="arm"), np.zeros((1, 195))
     obs[0, 16:24], obs[0, -3:] = 0.1, (1, 0, 3)  # arm 2 is bent, and the target lies ahead of arm 0
     rows = view.observe(obs)[0].reshape(5, -1)
     assert rows[:, :60].any(1).tolist() == [False, True, True, True, False]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from wrappers.goal import GoalObservation, ScaledState
-from wrappers.hybrid import hybrid_wrappers
+from onefile_envs.published import GoalObservation, ScaledState, published_view
 from wrappers.make import make_env
+from wrappers.mixed import mixed_wrappers
 
 both = pytest.mark.parametrize("name", ["Goal", "Platform"])
 
@@ -21,7 +21,7 @@ def action_of(env, choice, parameters):
 
 def replay(name, episode):
     """Hold a recorded episode of the original envs against ours, raw and wrapped."""
-    env = gym.make(f"envs:{name}-v0").unwrapped
+    env = gym.make(f"onefile_envs:{name}-v0").unwrapped
     extended = GoalObservation(env) if name == "Goal" else gym.wrappers.TransformObservation(env, np.array, None)
     scaled = ScaledState(extended)
 
@@ -49,7 +49,7 @@ def test_recorded_episodes_replay(name):
 
 @pytest.mark.parametrize(("name", "published"), [("Goal", -8.082736), ("Platform", 0.151665)])
 def test_a_random_policy_scores_as_in_the_original(name, published):
-    env, total = gym.make(f"envs:{name}-v0"), 0
+    env, total = gym.make(f"onefile_envs:{name}-v0"), 0
     for seed in range(5000):
         env.reset(seed=seed)
         rng, ended = np.random.default_rng([seed, 1]), False
@@ -65,12 +65,12 @@ def test_a_random_policy_scores_as_in_the_original(name, published):
 @both
 @pytest.mark.filterwarnings("ignore:.*(infinity|symmetric and normalized)")
 def test_gymnasiums_checker_passes(name):
-    check_env(gym.make(f"envs:{name}-v0", render_mode="rgb_array").unwrapped)
+    check_env(gym.make(f"onefile_envs:{name}-v0", render_mode="rgb_array").unwrapped)
 
 
 @both
 def test_a_parameter_beyond_its_bound_acts_as_the_bound(name):
-    env = gym.make(f"envs:{name}-v0").unwrapped
+    env = gym.make(f"onefile_envs:{name}-v0").unwrapped
     for choice, box in enumerate(env.action_space[1]):
         seen = []
         for parameters in (np.round(box.high.astype(float), 2), box.high + 100):
@@ -81,7 +81,7 @@ def test_a_parameter_beyond_its_bound_acts_as_the_bound(name):
 
 @both
 def test_frames_follow_the_episode(name):
-    env = gym.make(f"envs:{name}-v0", render_mode="rgb_array")
+    env = gym.make(f"onefile_envs:{name}-v0", render_mode="rgb_array")
     env.reset(seed=0)
     before = env.render()
     env.step(action_of(env, 0, env.action_space[1][0].high / 4))
@@ -90,7 +90,7 @@ def test_frames_follow_the_episode(name):
 
 
 def test_each_choice_gets_its_own_slice_of_the_row():
-    row, plain = make_env("Goal-v0", 3, wrap=hybrid_wrappers), gym.make("Goal-v0")
+    row, plain = make_env("Goal-v0", 3, wrap=lambda env: mixed_wrappers(published_view(env))), gym.make("Goal-v0")
     for choice, parameters in enumerate([[10.0, 7.5], [0.25 * 7.01], [-0.75 * 7.01]]):
         row.reset(seed=3), plain.reset(seed=3)
         row.step([choice, -0.5, 0.5, 0.25, -0.75])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from driving import O2O, PPO, SAC, SHORT, TD3, refusal, run
 
-from envs import machine
+from utils import machine
 
 
 @pytest.mark.parametrize(

@@ -4,31 +4,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from driving import ROOT, TD3
 
 from benchmarks.planted_bugs import BUGS, plant
-from evals.check.diagnosis import PROBES, Observed, diagnose, likely_fault
-from utils.run.events import Curve
+from onefile_tools.check.diagnosis import PROBES, Observed, diagnose, likely_fault
+from utils.events import Curve
 
 SMALL = "--", "--hidden-sizes", "64", "64"
 
 
 def rl_check(script, *flags):
-    result = subprocess.run([sys.executable, "-m", "evals.check", script, *flags], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "onefile_tools.check", script, *flags], capture_output=True, text=True
+    )
     return result.returncode, result.stdout + result.stderr
-
-
-@pytest.mark.slow
-def test_the_sound_script_passes():
-    code, output = rl_check(ROOT / f"{TD3}.py", *SMALL)
-    assert (code, output.count(" pass\n")) == (0, 7), output
-    assert not Path("runs").exists() and "--gamma 0.8" in output
 
 
 @pytest.mark.slow
 def test_a_broken_copy_fails_with_the_cause():
     code, output = rl_check(plant(BUGS["time limit as terminal"], Path()), *SMALL)
     assert code == 1 and "FAIL: a time limit is treated as terminal" in output, output
+    assert not Path("runs").exists() and "--gamma 0.8" in output
 
 
 @pytest.mark.slow

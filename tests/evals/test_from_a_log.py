@@ -29,8 +29,8 @@ from driving import (
 
 import td3_continuous_action_jax as td3
 import td3_offline2online_jax as o2o
-from envs.tank import logged_rows
 from evals.value import estimate_values
+from onefile_envs.tank import logged_rows
 from utils.datasets import Dataset
 from utils.errors import UserError
 from wrappers.make import make_env
@@ -72,7 +72,7 @@ def test_from_a_table_to_a_controller_and_on_into_the_env(capsys, monkeypatch):
     monkeypatch.setattr("evals.value.UPDATES", 1000)
     log = tank_log()
     np.savetxt("tank.csv", log, delimiter=",", header="water,air,heater,reward", comments="")
-    call("utils.datasets.importing", "tank.csv --id tank/log-v0 --obs water air --action heater --reward reward")
+    call("onefile_tools.importing", "tank.csv --id tank/log-v0 --obs water air --action heater --reward reward")
     train = "--dataset tank/log-v0 --offline-steps 1500 --gamma 0.9 --run-dir run --resume", SMALL
     for flags in ("--total-timesteps 100000", "--eval-frequency 10", "--capture-video"):
         assert "needs an env" in refusal(O2O, *train, flags) and not Path("run").exists()
@@ -157,8 +157,11 @@ def test_estimated_values_by_hand(monkeypatch):
 def test_the_best_evaluation_is_kept_across_resumes_and_returned(capsys):
     asked = "            run.evaluate_if_due(step, state)"
     copy = imported(edited_copy(TD3, "mine.py", (asked, "            print(step, run.evaluate_if_due(step, state))")))
-    astray = "lambda obs: jax.device_get(", "lambda obs: 1 + 0 * jax.device_get("
-    spoilt = imported(edited_copy(TD3, "spoilt.py", astray))
+    astray = "    run.evaluate_if_due(step, state)", "    run.evaluate_if_due(step, spoil(state))"
+    spoil = (
+        "def spoil(state):\n    return state._replace(actor=jax.tree.map(jnp.ones_like, state.actor))\n\n\ndef train("
+    )
+    spoilt = imported(edited_copy(TD3, "spoilt.py", astray, ("def train(", spoil)))
     flags = DRIFT, "--eval-frequency 20 --learning-rate 0.03 --hidden-sizes 8 --run-dir run --resume"
     for script, steps in ((copy, 100), (copy, 160), (spoilt, 200)):
         call(script, *flags, "--total-timesteps", steps)
@@ -210,7 +213,8 @@ def test_an_edited_copy_exports_a_file_that_plays_alone_to_the_same_return(capsy
 def test_the_projects_own_views_go_into_the_graph(script, flags):
     call(script, SHORT[script], flags, "--eval-episodes 0 --run-dir run")
     call(script, "--evaluate run --eval-episodes 0 --export policy.onnx")
-    env = gym.make("Goal-v0") if script == SAC else sys.modules[script].build_env(_args(script)).plain
+    agent = sys.modules[script].AGENT
+    env = agent.build_env(agent.parse(["--evaluate", "run"])).plain
     obs, _ = env.reset(seed=5)
     given = onnxruntime.InferenceSession("policy.onnx").run(None, {"observations": np.float32([obs])})
     action = sys.modules[script].load_policy("run")(obs)
@@ -221,11 +225,6 @@ def test_the_projects_own_views_go_into_the_graph(script, flags):
     )
 
 
-def _args(script):
-    module = sys.modules[script]
-    return module.saved_args(module.Args, module.model_settings, "run")
-
-
 @pytest.mark.slow
 def test_what_cannot_be_exported_is_named():
     call(TD3, DRIFT, "--wrappers FrameStackObservation(3) --hidden-sizes 8 --run-dir run")
@@ -233,7 +232,7 @@ def test_what_cannot_be_exported_is_named():
     call(TD3, "--evaluate run --export out/stack.onnx --export-without-wrappers")
     assert len(metadata("out/stack.onnx")["observation_names"]) == 6
 
-    noisy = ("obs, args))\n\n\ndef updates_by", "obs, args)) + np.random.normal()\n\n\ndef updates_by")
+    noisy = ("obs, args))\n\n\ndef updates_by", "obs, args)) + 1e-3 * np.random.normal()\n\n\ndef updates_by")
     assert "differs from the policy" in refusal(
         imported(edited_copy(TD3, "a.py", noisy)), "--evaluate run --export a.onnx --export-without-wrappers"
     )

@@ -12,10 +12,10 @@ from driving import SHORT, TD3, call, refusal
 from scipy import stats
 
 from benchmarks.coverage import SHAPES, simulate
-from evals.report import figures, intervals
-from utils.run.events import EventLog, read_curve
+from onefile_tools.report import figures, intervals
+from utils.events import EventLog, read_curve
 
-REPORT, RETURN = "evals.report", "charts/episodic_return"
+REPORT, RETURN = "onefile_tools.report", "charts/episodic_return"
 
 
 def fake_run(path, score, seed=1, env="A-v0", finished=True, code="pass", returns=None, every=5, **flags):
@@ -254,7 +254,8 @@ def test_a_large_report_is_short_and_small(variants, seeds):
     for tau in range(variants):
         for seed in range(seeds):
             fake_run(f"{tau}/{seed}", tau + seed, seed, every=100, tau=tau)
-    peak = "import evals.report as r; r.main(); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    peak = "import onefile_tools.report as r; r.main()\n"
+    peak += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     lines = subprocess.check_output([sys.executable, "-c", peak, "runs", "--out", "report"], text=True).splitlines()
     assert len(lines) < 150 and int(lines[-1]) < 1e6 and len(table("verdicts")) == variants - 1
 

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from driving import (
@@ -17,6 +18,8 @@ from driving import (
     TD3,
     call,
     contents,
+    edited_copy,
+    imported,
     last_json,
     model_path,
     refusal,
@@ -26,12 +29,14 @@ from driving import (
 )
 from flax import serialization
 
+from utils.models import read_model
+
 PLAIN_ENVS = {
     O2O: lambda: gym.make("Pendulum-v1"),
     TD3: lambda: gym.make("Pendulum-v1"),
-    SAC: lambda: gym.make("envs:Goal-v0"),
+    SAC: lambda: gym.make("onefile_envs:Goal-v0"),
     PPO: lambda: (
-        gym.make("envs:BrittleStarDirected-v0", segments_per_arm=1, max_episode_steps=25)
+        gym.make("onefile_envs:BrittleStarDirected-v0", segments_per_arm=1, max_episode_steps=25)
         if HAS_STAR
         else gym.make("Pendulum-v1", max_episode_steps=25)
     ),
@@ -40,8 +45,8 @@ PLAIN_ENVS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SHORT)
-def test_a_new_process_reproduces_the_final_returns(script, capsys):
-    call(script, SHORT[script], "--run-dir run")
+def test_a_new_process_reproduces_the_final_returns(script, finished, capsys):
+    shutil.copytree(finished(script), "run")
     returns, before = results("run")["eval_returns"], contents("run")
     report = last_json(run(script, "--evaluate run"))
     assert report["returns"] == returns and report["mean_return"] == pytest.approx(np.mean(returns))
@@ -51,14 +56,14 @@ def test_a_new_process_reproduces_the_final_returns(script, capsys):
     # A model file alone, and a run that is unfinished.
     shutil.move(model_path("run"), "alone")
     Path("run/results.json").unlink()
-    for flags in ("run", "alone --eval-episodes 2" + " --env-id Pendulum-v1" * (script == TD3)):
+    for flags in ("run", "alone --eval-episodes 2"):
         call(script, "--evaluate", flags)
         assert last_json(capsys.readouterr().out)["returns"] == returns
 
 
 @pytest.mark.parametrize("script", SHORT)
-def test_load_policy_plays_the_plain_env(script):
-    call(script, SHORT[script], "--run-dir run")
+def test_load_policy_plays_the_plain_env(script, finished):
+    shutil.copytree(finished(script), "run")
     policy, env = importlib.import_module(script).load_policy("run"), PLAIN_ENVS[script]()
     obs, _ = env.reset(seed=int(np.random.SeedSequence(1, spawn_key=(0,)).generate_state(1)[0] >> 1))
     total, ended = 0.0, False
@@ -88,13 +93,42 @@ def test_plays_a_model_in_cleanrls_layout(capsys):
 
 @pytest.mark.parametrize("script", SHORT)
 @pytest.mark.slow
-def test_what_is_not_its_model_is_refused(script):
+def test_what_is_not_its_model_is_refused(script, finished):
     Path("junk").write_text("not a model")
     assert "not a model" in refusal(script, "--evaluate junk --env-id Pendulum-v1")
     assert "neither a checkpoint nor one model" in refusal(script, "--evaluate .")
     for other in SHORT.keys() - {script}:
-        call(other, SHORT[other], "--run-dir", other)
-        assert other in refusal(script, "--evaluate", other)
+        assert other in refusal(script, "--evaluate", finished(other))
+
+
+def test_cleanrls_evaluation_reads_the_default_model_and_no_other(finished):
+    ours = read_model(finished(TD3)).weights
+    like = [jax.tree.map(np.zeros_like, network) for network in (ours["actor"], *ours["critics"].values())]
+    actor, *_ = serialization.from_bytes(like, model_path(finished(TD3)).read_bytes())  # as CleanRL does
+    jax.tree.map(np.testing.assert_array_equal, actor, ours["actor"])
+    call(TD3, SHORT[TD3], "--normalize-obs --total-timesteps 5 --run-dir run")
+    with pytest.raises(ValueError, match="list"):
+        serialization.from_bytes(like, model_path("run").read_bytes())
+
+
+def test_a_policy_is_reset_before_each_episode_and_its_scores_are_printed(capsys):
+    counting = """class Counting:
+    def __call__(self, obs):
+        self.steps += 1
+        return np.float32([self.steps / 10])
+
+    def reset(self):
+        self.steps = 0
+
+
+AGENT = Agent("""
+    mine = edited_copy(TD3, "mine.py", ("AGENT = Agent(", counting), ("    greedy,", "    lambda *_: Counting(),"))
+    flags = "--env-id ProbeReach-v0 --total-timesteps 4 --eval-frequency 2 --run-dir run"
+    call(mine := imported(mine), SHORT[TD3], flags)
+    assert "step 2: greedy return" in capsys.readouterr().out
+    policy, obs = importlib.import_module(mine).load_policy("run"), np.zeros(1)
+    first, second, again = policy(obs), policy(obs), policy.reset() or policy(obs)
+    assert first == again != second and len(set(results("run")["eval_returns"])) == 1
 
 
 def test_typed_env_kwargs_override_the_saved_ones(capsys):
@@ -106,8 +140,8 @@ def test_typed_env_kwargs_override_the_saved_ones(capsys):
 
 
 @pytest.mark.parametrize("script", [TD3, SAC, PPO])
-def test_init_from_starts_with_the_saved_weights(script):
-    call(script, SHORT[script], "--run-dir parent")
+def test_init_from_starts_with_the_saved_weights(script, finished):
+    shutil.copytree(finished(script), "parent")
     frozen = {TD3: "--learning-starts 1000", SAC: "--learning-starts 1000", PPO: "--learning-rate 1e-30"}[script]
     call(script, SHORT[script], frozen, "--init-from parent --run-dir child")
     # PPO's observation statistics move on.

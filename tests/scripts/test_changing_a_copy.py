@@ -8,6 +8,7 @@ import subprocess
 from collections import deque
 from graphlib import TopologicalSorter
 from pathlib import Path
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ import numpy as np
 import pytest
 from driving import (
     DRIFT,
-    PPO,
     ROOT,
     SHORT,
     TD3,
@@ -24,8 +24,6 @@ from driving import (
     imported,
     outcome,
     refusal,
-    results,
-    run,
     scalars,
     start,
 )
@@ -36,7 +34,7 @@ from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.run import checkpoint
 from utils.run.signals import NAMES
-from utils.run_flags import DEFAULTS
+from wrappers.episodes import Steps
 
 
 def worked_example(heading):
@@ -92,17 +90,6 @@ def test_a_loop_may_save_before_it_evaluates_and_keep_a_growing_list():
     assert [step for step, _ in scalars("run")["eval/mean_return"]] == [20, 40, 60, 80, 100]
 
 
-@pytest.mark.slow
-def test_a_copy_may_delete_every_flag_that_only_the_helpers_read():
-    text = (ROOT / f"{TD3}.py").read_text()
-    unread = [name for name in DEFAULTS if hasattr(td3.Args, name) and f"args.{name}" not in text]
-    Path("mine.py").write_text(re.sub(rf"^    ({'|'.join(unread)}): .*\n", "", text, flags=re.MULTILINE))
-    call(mine := imported("mine.py"), DRIFT.replace("--eval-episodes 2", ""))
-    (run_dir,) = Path("runs").iterdir()
-    call(mine, "--evaluate", run_dir)
-    assert "save_model" in unread and len(results(run_dir)["eval_returns"]) == 10
-
-
 def test_a_wrapper_around_what_make_env_returned_is_refused_with_the_fix():
     around = (
         ("    return make_env(", "    return __import__('user_envs').Bonus(make_env("),
@@ -124,7 +111,8 @@ def test_containers_come_back_in_place_at_their_saved_length():
 
     # Format 1 spread a container over its leaves.
     spread = {"a": list(range(12)), "b": {3: np.ones(2), 4: [0.5]}, "c": [Batch(*range(5))]}
-    checkpoint.save(Path("old.npz"), {"objects": spread}, {}, b"")
+    with patch.object(checkpoint, "FORMAT_VERSION", 1):
+        checkpoint.save(Path("old.npz"), {"objects": spread}, {}, b"")
     restored = [], {3: total, 4: []}, [Batch(*[0] * 5)]
     checkpoint.load(Path("old.npz"), tree(*restored))
     assert repr(restored) == repr(tuple(spread.values()))
@@ -139,14 +127,6 @@ def test_a_breakpoint_in_a_loss_shows_numbers():
     assert process.returncode == 0 and len(re.findall(r"\(Pdb\) Array\(\[ *-?\d", output)) == 2, output
 
 
-@pytest.mark.slow
-def test_dash_p_gets_round_a_utils_of_the_users_own():
-    Path("utils.py").touch()
-    script = edited_copy(TD3, "mine.py")
-    assert "utils" in run(script, "--help", code=1, cold=True)
-    assert "--policy-noise" in run(Path("-P"), script, "--help", cold=True)
-
-
 def test_train_can_be_called_twice_and_leaves_the_signal_handlers():
     handlers = [signal.getsignal(getattr(signal, name)) for name in NAMES]
     args = td3.Args(env_id="Pendulum-v1", total_timesteps=120, learning_starts=100, batch_size=16, eval_episodes=1)
@@ -158,7 +138,8 @@ def test_train_can_be_called_twice_and_leaves_the_signal_handlers():
 def test_the_buffer_keeps_the_newest_rows_with_their_extra_columns(added):
     buffer = ReplayBuffer(5, Box(0, 99, (1,)), Box(-1, 1, (1,)), extra={"cost": (2,)})
     for row in range(added):
-        assert buffer.add([row], [0], row, [row + 1], False, cost=[row, -row]) == row % 5
+        steps = Steps(*map(np.array, ([[row + 1]], [row], [False], [False])), {})
+        assert buffer.add_steps(np.array([[row]]), np.zeros((1, 1)), steps, cost=[[row, -row]]) == row % 5
     batch = buffer.sample(np.random.default_rng(0), 200)
     assert set(batch.reward) == set(range(max(added - 5, 0), added))
     np.testing.assert_array_equal(batch.extra["cost"][:, 0], batch.reward)
@@ -195,7 +176,8 @@ def project_imports(path):
 
 
 def test_imports_run_one_way_and_no_file_is_in_a_cycle():
-    layers = {"envs": 0, "utils": 1, "wrappers": 2, "evals": 3} | dict.fromkeys(SHORT, 4)
+    layers = {"utils": 0, "wrappers": 1, "evals": 2, "onefile_envs": 3, "onefile_rl": 4}
+    layers |= dict.fromkeys([*SHORT, "onefile_tools"], 5)
     paths = [path for name in layers for path in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py"))]
     files = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
     graph = {}
@@ -203,26 +185,26 @@ def test_imports_run_one_way_and_no_file_is_in_a_cycle():
         named = {
             f"{module}.{name}" if f"{module}.{name}" in files else module for module, name in project_imports(path)
         }
-        graph[importer] = named & files.keys()
-        for module in graph[importer]:
-            assert layers[module.partition(".")[0]] <= min(layers[importer.partition(".")[0]], 3), (importer, module)
-            for tool in ("utils.launch", "evals.report", "evals.check"):
-                assert importer.startswith(tool) or not module.startswith(tool), (importer, module)
+        graph[importer], own = named & files.keys(), importer.partition(".")[0]
+        for top in (module.partition(".")[0] for module in graph[importer]):
+            assert top == own or layers[top] < layers[own], (importer, top)
         # Importing a module first runs its package, unless the importer lies in that package itself.
         packages = {module.rpartition(".")[0] for module in graph[importer]} - {""}
         graph[importer] |= {package for package in packages if not importer.startswith(package)}
     assert len(list(TopologicalSorter(graph).static_order())) == len(files)
 
 
-def test_the_scripts_share_their_run_flags_and_their_order():
-    texts = {script: (ROOT / f"{script}.py").read_text() for script in SHORT}
-    common = ["Args", "build_env", "Actor", "State", "init_state", "act", "greedy", "train"]
-    common += ["model_of", "save_model", "load_model", "model_settings", "load_policy", "main"]
-    run_flags = {}
-    for script, text in texts.items():
-        assert [name for name in re.findall(r"^(?:def|class) (\w+)", text, re.MULTILINE) if name in common] == common
-        run_flags[script] = re.findall(
-            r"^    (\w+): ", text[text.index("    seed: ") : text.index("def build_env")], re.M
-        )
-    for flags in run_flags.values():
-        assert flags == [name for name in run_flags[PPO] if name in flags]
+@pytest.mark.parametrize("script", SHORT)
+def test_a_script_has_the_usual_order_and_imports_few_names_all_of_which_are_listed(script):
+    path, common = (
+        ROOT / f"{script}.py",
+        ["Args", "build_env", "Actor", "State", "init_state", "act", "greedy", "train"],
+    )
+    assert [name for name in re.findall(r"^(?:def|class) (\w+)", path.read_text(), re.M) if name in common] == common
+    ours = [pair for pair in project_imports(path) if pair[0].startswith(("utils", "wrappers", "evals", "onefile_"))]
+    table = (ROOT / "docs/architecture.md").read_text().split("## Public helpers")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(\S+)` \|([^|]*)\|", table, re.MULTILINE)
+    listed = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
+    assert len(ours) <= 20 and set(ours) - listed == {("onefile_rl", "")}
+    for module, name in listed:
+        assert hasattr(__import__(module, fromlist=[name]), name), (module, name)

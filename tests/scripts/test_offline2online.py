@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 import td3_offline2online_jax as o2o
 from utils.buffer import Batch, ReplayBuffer
 from utils.datasets import Dataset
+from wrappers.episodes import Steps
 
 # Without hidden layers every network is linear, so the arithmetic can be followed.
 ARGS = o2o.Args(env_id="Pendulum-v1", hidden_dims=(), gamma=0.5)
@@ -98,8 +99,8 @@ def test_the_online_actor_loss_by_hand():
 def test_both_ways_of_mixing(symmetric, preload, share):
     dataset = Dataset(str(PENDULUM_DATA), o2o.build_env(ARGS))
     buffer = ReplayBuffer(99, Box(0, 1, (3,)), Box(0, 1, (1,)))
-    for _ in range(10):
-        buffer.add(np.zeros(3), 0, 1.0, np.zeros(3), False)  # Pendulum's own rewards are negative
+    obs, ends = np.zeros((10, 3)), np.ones(10, bool)
+    buffer.add_steps(obs, obs[:, :1], Steps(obs, np.ones(10), ends, ends, {}))  # Pendulum's own rewards are negative
     args = replace(ARGS, symmetric=symmetric, batch_size=20_000)
     batch = o2o.mixed_batch(dataset, np.arange(preload), buffer, np.random.default_rng(0), args)
     assert len(batch.reward) == 20_000 and np.mean(batch.reward < 0) == pytest.approx(share, abs=0.01)

@@ -16,14 +16,15 @@ import ppo_brittle_star_jax as ppo
 import td3_continuous_action_jax as td3
 from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
-from utils.flags import parse_args
+from utils.flags.command_line import parse_args
 from utils.normalize import Moments
+from wrappers.episodes import Steps
 
 FAST = td3.PRESETS["fast"]
 
 
 def parse(*flags):
-    return parse_args(td3.Args, td3.model_settings, words(*flags))
+    return td3.AGENT.parse(words(*flags))
 
 
 def saved_flags(run_dir):
@@ -90,10 +91,10 @@ def test_a_run_stores_the_values_and_its_model_stands_alone(capsys):
     call(TD3, "--eval-episodes 2 --evaluate", alone)
     assert last_json(capsys.readouterr().out)["returns"] == results("run")["eval_returns"]
     tuned = parse("--init-from", alone)
-    assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", 1)
+    assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", 2)
     assert "overrule" not in capsys.readouterr().err
-    parse("--critic-activation relu --init-from", alone)  # the weights would fit, so nothing else notices
-    assert "you overrule --critic-activation silu" in capsys.readouterr().err
+    # The weights would fit and act alike, so nothing else notices.
+    assert "are for --critic-activation silu" in refusal(TD3, "--critic-activation relu --init-from", alone)
 
 
 @pytest.mark.slow
@@ -139,7 +140,9 @@ def test_n_step_targets_stop_at_an_episodes_end_and_at_the_newest_row(seed):
         length, falls = rng.integers(1, 8), rng.random() < 0.5
         for t in range(length):
             history.append((episode, rng.normal(), t + 1, falls and t == length - 1))
-            buffer.add([episode, t], [0], history[-1][1], [episode, t + 1], history[-1][3])
+            _, reward, _, fell = history[-1]
+            steps = Steps(*map(np.array, ([[episode, t + 1]], [reward], [fell], [t == length - 1])), {})
+            buffer.add_steps(np.array([[episode, t]]), np.zeros((1, 1)), steps)
 
     kept = np.arange(len(history))[-buffer.capacity :]
     batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args)
@@ -165,8 +168,7 @@ def test_the_rewards_unit_follows_each_envs_discounted_return():
     assert td3.reward_unit(state) == 1
 
     def after(state, rewards, ended):
-        returns, stats = td3.track_returns(state.returns, state.return_stats, np.float32(rewards), ended, args)
-        return state._replace(returns=returns, return_stats=stats)
+        return td3.track_returns(state, np.float32(rewards), ended, args)
 
     state = after(after(state, [2, -4], np.array([False, True])), [2, -4], np.array([False, False]))
     assert td3.reward_unit(state) == pytest.approx(np.std([2, -4, 3, -4]), rel=1e-3)
@@ -235,7 +237,7 @@ def test_no_true_value_is_past_the_limit(seed, gamma):
 
 
 def test_ppos_preset_gives_way_to_a_typed_flag():
-    args = parse_args(ppo.Args, ppo.model_settings, words("--env-id Hopper-v4 --preset mujoco --num-envs 4"))
+    args = parse_args(ppo.Args, words("--env-id Hopper-v4 --preset mujoco --num-envs 4"), {})
     assert dataclasses.asdict(args).items() >= (ppo.PRESETS["mujoco"] | {"num_envs": 4}).items()
 
 

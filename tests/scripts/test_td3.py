@@ -1,5 +1,6 @@
 """TD3's maths, against Stable-Baselines3 and against probes whose values are known."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,9 @@ from driving import SHORT, TD3, call, model_path, outcome, results, scalars
 from flax import serialization
 
 import td3_continuous_action_jax as td3
-from envs.probes import BoundsProbe
+from onefile_envs.probes import BoundsProbe
 from utils.buffer import Batch
+from utils.models import read_model
 
 
 def as_torch_arrays(network):
@@ -124,8 +126,8 @@ def test_a_seed_fixes_the_run_and_zero_is_a_seed():
     assert outcome("first")[0] != outcome("other")[0]
 
 
-def test_logs_cleanrls_tags_and_saves_its_layout():
-    call(TD3, SHORT[TD3], "--run-dir run")
+def test_logs_cleanrls_tags_and_saves_its_layout(finished):
+    shutil.copytree(finished(TD3), "run")
     losses = {f"losses/{name}" for name in ("qf1_loss", "qf2_loss", "qf1_values", "qf2_values", "actor_loss")}
     charts = {f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "mean_value")}
     assert scalars("run").keys() == losses | charts | {"eval/mean_return", "eval/episodic_return"}
@@ -148,13 +150,10 @@ def test_learns_pendulum():
 
 
 @pytest.mark.slow
-def test_learns_in_physical_units_once_they_are_normalised(capsys):
+def test_learns_in_physical_units(capsys):
     flags = "--env-id user_envs:Tank-v0 --learning-starts 400 --batch-size 32 --gamma 0.8 --total-timesteps"
-    call(TD3, flags, "500 --no-normalize-obs")
-    assert capsys.readouterr().err.count("--normalize-obs") == 1
-
     call(TD3, flags, "2500 --run-dir run")
     assert "warning" not in capsys.readouterr().err
     assert results("run")["mean_return"] > -5  # a random policy scores about -24
-    moments = serialization.msgpack_restore(model_path("run").read_bytes())["3"]
+    moments = read_model("run").weights["obs_moments"]
     assert moments["mean"][0] == pytest.approx(330, abs=5)

@@ -11,7 +11,7 @@ import h5py
 import minari
 import numpy as np
 import pytest
-from driving import DRIFT, O2O, PENDULUM_DATA, PPO, SHORT, TD3, call, last_json, model_path, refusal, run
+from driving import DRIFT, O2O, PENDULUM_DATA, PPO, SHORT, TD3, call, last_json, refusal, run, weights
 from minari.data_collector import EpisodeBuffer
 
 import td3_offline2online_jax as o2o
@@ -105,7 +105,7 @@ def test_the_same_data_gives_the_same_model_however_it_was_saved():
     )
     for number, path in enumerate(files):
         call(O2O, SHORT[O2O], "--dataset", [path], "--run-dir", number)
-    assert len({model_path(str(number)).read_bytes() for number in range(4)}) == 1
+    assert len({weights(str(number)) for number in range(4)}) == 1
 
 
 def test_actions_are_rescaled_by_the_envs_bounds():

@@ -7,14 +7,14 @@ import math
 import pytest
 from driving import PPO, SAC, SHORT, TD3, call, refusal, words
 
-from utils.flags import parse_args
-from utils.flags.env_arguments import as_format_1_read_it
+from utils.flags.command_line import parse_args
+from utils.migrate import as_format_1_read_it
 from wrappers.make import make_env
 
 
 def parse(script, *flags):
     module = importlib.import_module(script)
-    return parse_args(module.Args, module.model_settings, words(*flags))
+    return parse_args(module.Args, words(*flags), module.AGENT.aliases)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_every_default_survives_an_agents_spelling(script):
         ("--batch-size", "takes one value"),
         ("--gamma high", "gamma"),
         ("--track=maybe", "true, false or nothing"),
-        ("--record-noise 0.1", "add --record-dataset"),
+        ("--record-noise 0.1", "needs --record-dataset"),
         ("--eval-episodes 0 --eval-frequency 10", "needs episodes"),
         ("--workers 2", "--num-envs 2"),
         ("--num-envs 8 --total-timesteps 7", "at least 8"),
@@ -130,5 +130,5 @@ def test_a_format_1_run_keeps_the_env_that_it_had(pair, value):
 
 
 @pytest.mark.parametrize(("script", "flags"), [(PPO, "--initial-std 0.3"), (SAC, "--weights-init xavier")])
-def test_a_flag_for_new_weights_is_refused_with_a_models(script, flags):
-    assert "is for new weights" in refusal(script, flags, "--init-from run")
+def test_a_flag_for_new_weights_is_refused_with_a_models(script, flags, finished):
+    assert "is for new weights" in refusal(script, flags, "--init-from", finished(script))

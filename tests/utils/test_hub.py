@@ -204,7 +204,7 @@ def test_a_card_has_the_flags_of_its_model(hub):
 
 def test_a_launch_repeats_an_upload_that_failed(hub):
     hub.refuses, launcher = True, Path("launch.py")
-    launcher.write_text("from utils.launch import main\nmain()")
+    launcher.write_text("from onefile_tools.launch import main\nmain()")
     flags = ROOT / f"{TD3}.py", "--seeds 1 --out runs --", SHORT[TD3].partition("-v1")[2], BRIEF, "--upload-model"
     flags = flags[0], "--env-ids Pendulum-v1", *flags[1:]
     run(launcher, *flags, env=hub.env, code=1, cold=True)

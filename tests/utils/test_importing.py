@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from driving import call, refusal
 
-IMPORT = "utils.datasets.importing"
+IMPORT = "onefile_tools.importing"
 FLAGS = "--obs water air --action heater --reward reward --time time"
 HEADER = ["time", "water", "air", "heater", "reward"]
 START = datetime(2026, 1, 12, 23, 50)  # so that it runs into the 13th

@@ -14,10 +14,10 @@ import pytest
 import submitit  # noqa: F401  (its import closes logging's handlers, which under capsys would close pytest's own stream)
 from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_until, words
 
-from utils.run.events import read_curve
+from utils.events import read_curve
 
 LAUNCH, LONG = (
-    "utils.launch",
+    "onefile_tools.launch",
     (SHORT[TD3].replace("--env-id Pendulum-v1", ""), "--total-timesteps 2500 --hidden-sizes 16"),
 )
 

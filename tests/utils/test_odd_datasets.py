@@ -115,7 +115,7 @@ def record(env, **described):
 def test_a_minari_datasets_action_wrapper_is_rebuilt_and_another_evaluation_env_is_named(capsys):
     recorded = gym.wrappers.RescaleAction(gym.make("Pendulum-v1", g=5), min_action=0, max_action=1)
     record(gym.wrappers.RecordEpisodeStatistics(recorded), eval_env=gym.make("Pendulum-v1", g=9))
-    args = with_dataset_settings(o2o.Args("lab/a-v0"))
+    args = with_dataset_settings(o2o.Args(dataset="lab/a-v0"))
     assert Dataset(args.dataset, o2o.build_env(args)).take(np.arange(2)).action.tolist() == [[0], [0]]
     said = capsys.readouterr().err
     assert "g=9" in args.env_kwargs and "with g=9, but the data was recorded with g=5" in said and "lacks" not in said

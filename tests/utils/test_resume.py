@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from driving import (
+    AS_SHIPPED,
     DRIFT,
     O2O,
     PPO,
@@ -20,6 +21,8 @@ from driving import (
     TD3,
     call,
     edited_copy,
+    imported,
+    model_path,
     outcome,
     refusal,
     results,
@@ -29,7 +32,7 @@ from driving import (
     wait_until,
 )
 
-from utils.run.events import read_curve
+from utils.events import read_curve
 
 HOPPER = (
     "--env-id user_envs:Tripwire-v0 --env-kwargs inner=Hopper-v5 --total-timesteps 400 --learning-starts 100 "
@@ -82,6 +85,17 @@ def test_stopped_and_killed_at_random_moments(script):
         assert process.returncode != 0
         reached = read_curve(Path("broken"), "charts/episodic_return").steps.max()
     call(script, "--resume --run-dir broken")
+    assert outcome("broken") == outcome("unbroken")
+    assert model_path("broken").read_bytes() == model_path("unbroken").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_resume_is_exact_with_xlas_optimisations_on():
+    flags = SHORT[TD3], "--preset fast --learning-starts 100 --env-id user_envs:Tripwire-v0"
+    flags += ("--env-kwargs inner=Pendulum-v1 --resume --run-dir",)
+    run(TD3, *flags, "unbroken", env=os.environ | AS_SHIPPED, cold=True)
+    run(TD3, *flags, "broken", env=tripwire("SIGTERM 205") | AS_SHIPPED, cold=True, code=143)
+    run(TD3, *flags, "broken", env=os.environ | AS_SHIPPED, cold=True)
     assert outcome("broken") == outcome("unbroken")
 
 
@@ -177,10 +191,9 @@ def test_an_env_that_cannot_be_replayed_says_so(capsys):
 
 @pytest.mark.parametrize("script", SHORT)
 @pytest.mark.slow
-def test_evaluating_along_the_way_does_not_change_training(script):
-    call(script, SHORT[script], "--run-dir plain")
+def test_evaluating_along_the_way_does_not_change_training(script, finished):
     call(script, SHORT[script], "--run-dir watched --eval-frequency 70 --checkpoint-frequency 90")
-    assert outcome("plain")[:2] == outcome("watched")[:2]
+    assert outcome(finished(script))[:2] == outcome("watched")[:2]
 
 
 @pytest.mark.parametrize(("fault", "step"), [("crash", 54), ("nan_reward", 54), ("huge_reward", 50)])
@@ -203,18 +216,19 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
         checkpoint.write_bytes(damaged)
         assert "checkpoint.npz is damaged" in refusal(TD3, longer)
     checkpoint.write_bytes(whole)
-    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 99'))
+    config.write_text(config.read_text().replace('"format_version": 3', '"format_version": 99'))
     assert "newer format 99" in refusal(TD3, longer)
     assert results("run")["global_step"] == 100
 
 
-@pytest.mark.slow
-def test_an_edited_script_is_warned_of_and_refused_if_its_shapes_differ():
+def test_an_edited_script_resumes_only_if_it_plays_the_model_as_before(capsys):
     call(TD3, DRIFT, "--run-dir run")
     longer = "--resume --run-dir run --total-timesteps 200"
     narrow = edited_copy(TD3, "narrow.py", ("nn.Dense(size)", "nn.Dense(size // 4)"))
-    assert "its shape is (256,) there and (64,) here" in run(narrow, longer, code=1)
-    smooth = edited_copy(TD3, "smooth.py", ("nn.relu", "nn.elu"))
-    assert "differs from the run's own copy" in run(smooth, "--evaluate run")
-    assert "differs from the run's own copy" in run(smooth, longer)
-    assert sorted(path.name for path in Path("run").glob("*.py")) == ["smooth.v2-from-step-100.py", f"{TD3}.py"]
+    assert "its shape is (256,) there and (64,) here" in refusal(imported(narrow), longer)
+    smooth = imported(edited_copy(TD3, "smooth.py", ("nn.relu", "nn.elu")))
+    for flags in ("--evaluate run", longer):
+        assert "does not play run as it was trained" in refusal(smooth, flags)
+    call(imported(edited_copy(TD3, "quiet.py", ("every=100", "every=200"))), longer)
+    assert "differs from the run's own copy" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("run").glob("*.py")) == ["quiet.v2-from-step-100.py", f"{TD3}.py"]

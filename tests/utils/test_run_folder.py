@@ -1,6 +1,5 @@
 """A run destroys nothing, and a stored model means what it meant."""
 
-import dataclasses
 import json
 import shutil
 import sys
@@ -27,9 +26,9 @@ from driving import (
 from flax import serialization
 
 import td3_continuous_action_jax as td3
-from utils.flags import parse_args
-from utils.models import to_bytes
-from utils.run_flags import settings_of
+from utils import UserError
+from utils.archive import model_in
+from utils.models import read_model
 
 RELEASED = ROOT / "tests/data/release-1/runs"
 EXTEND = "--resume --run-dir run --total-timesteps 400"
@@ -101,53 +100,74 @@ def test_other_files_are_no_obstacle():
     assert Path("mine/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_a_flag_that_a_copy_adds_comes_back_with_the_model(capsys):
     script = edited_copy(
         TD3,
         "mine.py",
-        ("from functools", "from enum import Enum\nfrom functools"),
+        ("from pathlib", "from enum import Enum\nfrom pathlib"),
         ("PRESETS = {", 'Activation = Enum("Activation", "relu tanh")\nPRESETS = {'),
-        ("    n_step: ", "    actor_activation: Activation = Activation.relu\n    n_step: "),
+        ("    n_step: ", "    actor_activation: Activation = Activation.relu\n    alpha: float = 0\n    n_step: "),
         ("action_size), nn.relu)", "action_size), getattr(nn, self.args.actor_activation.name))"),
     )
-    call(mine := imported(script), DRIFT, "--actor-activation tanh --run-dir run")
+    call(mine := imported(script), DRIFT, "--actor-activation tanh --alpha 3 --run-dir run")
     shutil.copy(model_path("run"), "moved")
     assert evaluated(capsys, mine, "moved")[0] == results("run")["eval_returns"]
     for source in ("run", "moved"):
-        args = parse_args(sys.modules[mine].Args, sys.modules[mine].model_settings, ["--init-from", source])
-        assert args.actor_activation.name == "tanh"
+        args = sys.modules[mine].AGENT.parse(["--init-from", source])
+        assert (args.actor_activation.name, args.alpha) == ("tanh", 3)
 
-    assert "--actor-activation Activation.tanh, which this script lacks" in evaluated(capsys, TD3, "moved")[1]
+    for flags in ("--evaluate moved", "--init-from run --run-dir child"):
+        assert "as it was trained" in refusal(TD3, flags) and not Path("child").exists()
+    with pytest.raises(UserError, match="as it was trained"):
+        td3.load_policy("run")
     call(TD3, DRIFT, "--run-dir plain")
-    assert "does not record --actor-activation" in evaluated(capsys, mine, "plain")[1]
-    td3.load_policy("run")
-    assert "differs from the run's own copy" in capsys.readouterr().err
-    call(TD3, DRIFT, "--init-from run --run-dir child")
-    assert "differs from the run's own copy" in capsys.readouterr().err
+    assert evaluated(capsys, mine, "plain")[0] == results("plain")["eval_returns"]
 
 
-def test_each_shipped_flag_is_known_to_shape_the_model_or_not():
-    extra = {SAC: {"env_kwargs", "log_std_min", "log_std_max", "reward_scale", "action_mask", "multi_pass"}}
-    extra[SAC] |= {"mask_method", "critic_norm", "normalize_obs", "normalize_reward"}
-    extra[PPO] = {"normalize_reward", "controller", "mirror"}
-    for script in SHORT:
-        module = __import__(script)
-        kept = settings_of(module.Args(), module.MODEL_SETTINGS)
-        assert kept.keys() == set(module.MODEL_SETTINGS) | extra.get(script, set())
+def with_a_bias(*edits):
+    """A copy whose policy has a second, frozen network."""
+    field = "    key: jax.Array\n", "    key: jax.Array\n    bias: jax.Array\n"
+    start = (
+        "        key=key,\n        obs_m",
+        "        key=key,\n        bias=jax.random.normal(key, (1,)) / 4,\n        obs_m",
+    )
+    use = "jax.device_get(act(", "jax.device_get(state.bias + act("
+    return imported(edited_copy(TD3, "mine.py", field, start, use, *edits))
 
 
-def test_an_added_flag_may_have_the_name_of_another_scripts():
-    mine = dataclasses.make_dataclass("Args", [("alpha", float, 0.1)], bases=(td3.Args,), frozen=True)
-    assert settings_of(mine())["alpha"] == 0.1
+def test_a_network_that_a_copy_adds_is_in_its_model(capsys):
+    call(mine := with_a_bias(), DRIFT, "--run-dir run")
+    obs = np.zeros(2)
+    assert sys.modules[mine].load_policy("run", seed=5)(obs) == sys.modules[mine].load_policy("run")(obs)
+    assert "as it was trained" in refusal(TD3, "--evaluate run")
 
 
-@pytest.mark.parametrize(("write", "pair"), [(to_bytes, "strict=no"), (serialization.to_bytes, "strict='no'")])
-def test_a_lone_model_of_either_format_keeps_its_env_and_steers_nothing(write, pair):
-    settings = settings_of(td3.Args(env_kwargs=("strict=no",))) | {"upload_model": True}
-    Path("model").write_bytes(write([settings, {}]))
-    args = parse_args(td3.Args, td3.model_settings, ["--evaluate", "model"])
-    assert (args.env_kwargs, args.upload_model) == ((pair,), False)
+def test_a_copy_whose_model_could_not_be_loaded_does_not_train():
+    forgetful = with_a_bias(('training_only=("', 'training_only=("bias", "'))
+    assert "training_only" in refusal(forgetful, DRIFT, "--run-dir run") and not Path("run").exists()
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_a_model_holds_every_flag_but_those_that_steer(script, finished):
+    config = json.loads((finished(script) / "config.json").read_text())
+    kept = {name: value for name, value in config["args"].items() if name not in (*config["steering"], "init_from")}
+    assert read_model(finished(script)).settings == kept and {"gamma", "env_kwargs"} <= kept.keys()
+    assert {"run_dir", "track", "total_timesteps", "checkpoint_frequency"}.isdisjoint(kept)
+
+
+@pytest.mark.parametrize(("version", "pair"), [({"format_version": 2}, "strict=no"), ({}, "strict='no'")])
+def test_a_lone_model_of_either_format_keeps_its_env_and_steers_nothing(version, pair):
+    settings = {"env_id": "envs:Goal-v0", "env_kwargs": ("strict=no",), "upload_model": True} | version
+    Path("model").write_bytes(serialization.to_bytes([settings, [{}, {}, {}]]))
+    args = td3.AGENT.parse(["--evaluate", "model"])
+    assert (args.env_id, args.env_kwargs, args.upload_model) == ("onefile_envs:Goal-v0", (pair,), False)
+
+
+def test_an_older_copys_model_gives_its_own_network_to_the_field_that_it_added():
+    stored = serialization.msgpack_restore(model_in(RELEASED / TD3 / "checkpoint.npz"))
+    stored["1"] |= {"3": np.float32([7]), "4": stored["1"]["3"]}
+    Path("model").write_bytes(serialization.msgpack_serialize(stored))
+    assert sys.modules[with_a_bias()].load_policy("model")(np.zeros(3)) == 2  # the bound
 
 
 def test_a_format_1_model_that_is_not_its_checkpoints_is_no_damage(capsys):
@@ -160,8 +180,7 @@ def test_a_format_1_model_that_is_not_its_checkpoints_is_no_damage(capsys):
 
 def test_hybrid_sacs_model_has_its_env_arguments_and_its_range_of_spreads():
     call(SAC, SHORT[SAC], "--total-timesteps 5 --env-kwargs max_episode_steps=3 --log-std-max 1.5 --run-dir run")
-    sac = __import__(SAC)
-    args = parse_args(sac.Args, sac.model_settings, ["--init-from", str(model_path("run").rename("moved"))])
+    args = __import__(SAC).AGENT.parse(["--init-from", str(model_path("run").rename("moved"))])
     assert (args.env_kwargs, args.log_std_max) == (("max_episode_steps=3",), 1.5)
 
 
@@ -205,13 +224,13 @@ def test_a_flipped_bit_in_a_runs_model_is_noticed(old, capsys):
 def test_a_flag_that_a_run_lacks_does_not_get_a_newer_presets_value(monkeypatch):
     shutil.copytree(RELEASED / TD3, "run")
     monkeypatch.setitem(td3.PRESETS["fast"], "num_envs", 8)
-    assert parse_args(td3.Args, td3.model_settings, EXTEND.split()).num_envs == 1
+    assert td3.AGENT.parse(EXTEND.split()).num_envs == 1
 
 
 def test_the_command_that_began_a_format_1_run_still_resumes_it(capsys):
     shutil.copytree(RELEASED / TD3, "run")
     Path("run/config.json").write_text(Path("run/config.json").read_text().replace("max_episode_steps=30", "strict=no"))
-    args = parse_args(td3.Args, td3.model_settings, [*EXTEND.split(), "--env-kwargs", "strict=no"])
+    args = td3.AGENT.parse([*EXTEND.split(), "--env-kwargs", "strict=no"])
     assert args.env_kwargs == ("strict='no'",) and "strict='no'" in capsys.readouterr().err
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from driving import call, refusal
 
-from utils.launch import slurm
+from onefile_tools.launch import slurm
 
 COMMANDS = {
     "sbatch": 'cat "$1" >> submitted; env > inherited; echo Submitted batch job 7',
@@ -21,7 +21,7 @@ COMMANDS = {
     "srun": "",
     "scancel": "",
 }
-LAUNCH = "utils.launch", "tiny.py --out out --slurm"
+LAUNCH = "onefile_tools.launch", "tiny.py --out out --slurm"
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import pytest
 import yaml
 from driving import ROOT, SHORT, TD3, call, refusal, results, wait_until, words
 
-from utils.launch.sweep_file import read_sweep
+from onefile_tools.launch.sweep_file import read_sweep
 
-LAUNCH = "utils.launch", "--sweep sweep.yaml --jobs 2"
+LAUNCH = "onefile_tools.launch", "--sweep sweep.yaml --jobs 2"
 
 # Its score is -(x - 0.7)^2. Past x = 1 it fails. With a file "hold", it waits at mid-run; so does any x below 0.
 HILL = """
@@ -137,7 +137,7 @@ def test_a_sweep_that_cannot_work_stops_soon_and_spends_no_trial(capsys):
 
 @pytest.mark.slow
 def test_a_shipped_sweep_tunes_its_script_and_the_command_repeats_the_best_run(capsys, monkeypatch):
-    monkeypatch.setattr("utils.launch.tuning.FRESH_SEEDS", 1)
+    monkeypatch.setattr("onefile_tools.launch.tuning.FRESH_SEEDS", 1)
     sweep = ["--sweep", ROOT / "sweeps/td3.yaml"]
     call(LAUNCH[0], ROOT / f"{TD3}.py", sweep, "--trials 1 --jobs 2 --", SHORT[TD3], "--hidden-sizes 16")
     call(TD3, shlex.split(capsys.readouterr().out.splitlines()[-1])[2:], "--seed 1001 --run-dir again")

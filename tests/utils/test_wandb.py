@@ -13,7 +13,7 @@ from driving import HAS_STAR, PPO, ROOT, SHORT, TD3, edited_copy, outcome, resul
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from utils.run.events import read_curve
+from utils.events import read_curve
 
 pytestmark = pytest.mark.slow
 

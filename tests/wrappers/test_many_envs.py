@@ -53,7 +53,7 @@ def test_n_step_sums_follow_each_envs_own_episode_though_all_observations_are_al
 
 
 def test_the_envs_leave_the_scripts_own_global_draws_alone():
-    envs = make_envs(td3.Args("user_envs:Drift-v0", ("randomness=global",), num_envs=3), td3.build_env)
+    envs = make_envs(td3.Args(env_id="user_envs:Drift-v0", env_kwargs=["randomness=global"], num_envs=3), td3.build_env)
     drawn = [(np.random.randn(), envs.step(np.zeros((3, 1))), envs.state_dict())[0] for _ in range(4)]
     assert drawn == np.random.RandomState(1).randn(4).tolist()
 

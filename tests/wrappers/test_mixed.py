@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import gymnasium as gym
 import jax
 import numpy as np
 import onnxruntime
@@ -13,7 +12,6 @@ from user_envs import Mixed
 
 import hybrid_sac_goal as sac
 from utils.errors import UserError
-from wrappers.hybrid import FlattenedAction, ScaledAction, hybrid_wrappers
 from wrappers.mixed import ActionMask, ActionRow, Layout
 
 MIXED = SHORT[SAC], "--env-id user_envs:Mixed-v0 --env-kwargs"
@@ -92,13 +90,6 @@ def test_a_mask_may_be_flat_or_nested_as_for_gymnasiums_sample():
 )
 def test_what_cannot_be_played_is_refused(kwargs, named):
     assert named in refusal(SAC, *MIXED, kwargs) and not Path("runs").exists()
-
-
-def test_the_released_wrappers_keep_to_a_box_for_each_choice():
-    env = ScaledAction(FlattenedAction(gym.make("envs:Platform-v0")))
-    assert env.env.action(env.action((1, [-1], [0], [1]))) == (1, ([0], [360], [430]))
-    with pytest.raises(UserError, match="hybrid_sac_goal"):
-        hybrid_wrappers(Mixed("shared"))
 
 
 @pytest.mark.slow

@@ -30,7 +30,8 @@ from gymnasium.wrappers import TransformAction
 
 import td3_continuous_action_jax as td3
 from utils.run import checkpoint
-from wrappers.make import make_env, unwrap_policy
+from wrappers.make import make_env
+from wrappers.unwrap import unwrap_policy
 
 STACK = "FrameStackObservation(stack_size=3)"
 FIRST_EVALUATION = int(np.random.SeedSequence(1, spawn_key=(0,)).generate_state(1)[0] >> 1)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from envs.logged import LoggedSpaces
 from utils.buffer import Batch
 from utils.datasets.files import BLOCK, ENDINGS, Columns, read_columns
 from utils.datasets.repair import repaired
+from utils.datasets.settings import DatasetArgs as DatasetArgs
 from utils.datasets.settings import with_dataset_settings as with_dataset_settings
 from utils.errors import UserError, warn
+from utils.no_env import LoggedSpaces
 from utils.normalize import Moments, init_moments, sane_range, update_moments
 
 FURTHEST_ACTION = 1.5  # in half-widths from the middle of the env's bounds; unclipped noise stays within it
@@ -31,13 +32,13 @@ class Dataset:
     def __init__(self, source: str, env: Any, holdout: float | None = None) -> None:
         self.source, self._env, self._holdout = source, env, holdout
         self._doubts: list[str] = []
-        self._read(as_released=False)
+        self._read(verbatim=False)
 
-    def _read(self, as_released: bool) -> None:
+    def _read(self, verbatim: bool) -> None:
         source, env = self.source, self._env
         space = None if isinstance(env.unwrapped, LoggedSpaces) else env.given.observation_space
-        columns = self._checked(read_columns(source, self._doubts, space, as_released), env)
-        columns = columns if as_released or "padding" in columns else repaired(columns, source, self._doubts)
+        columns = self._checked(read_columns(source, self._doubts, space, verbatim), env)
+        columns = columns if verbatim or "padding" in columns else repaired(columns, source, self._doubts)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
         self.next_obs = columns.get("next_observations")
         flags = {key: columns.pop(key)[:, 0] > 0 for key in ENDINGS if key in columns}
@@ -132,13 +133,13 @@ class Dataset:
         if saved["fingerprint"] == self.fingerprint:
             return
         with suppress(UserError):
-            self._read(as_released=True)
+            self._read(verbatim=True)
         self._doubts.clear()
         if saved["fingerprint"] != self.fingerprint:
             raise UserError(
                 f"the dataset {self.source} has changed since this run began; give the old one as --dataset"
             )
-        warn(f"an earlier release misread {self.source}, and this run goes on so; a new run reads it rightly")
+        warn(f"this run misread {self.source} when it began, and goes on so; a new run reads it rightly")
 
     def _blocks(self) -> Iterator[Batch]:
         for start in range(0, len(self), BLOCK):

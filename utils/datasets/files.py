@@ -18,14 +18,15 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
-from envs.logged import NO_ENV
-from envs.machine import usable_memory, used_memory
+from utils import migrate
 from utils.errors import UserError, require_extra
 from utils.imports import import_module, vet_import, wrapper_classes
+from utils.machine import usable_memory, used_memory
+from utils.no_env import NO_ENV
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 ENDINGS = ("terminals", "timeouts", "truncations", "episode_terminals", "dones")
-RELEASED_KEYS = (*REQUIRED, "timeouts", "truncations", "episode_terminals", "next_observations")
+STANDARD_KEYS = (*REQUIRED, "timeouts", "truncations", "episode_terminals", "next_observations")
 SPELLINGS = {
     "observations": ("obs", "observation", "state", "states"),
     "actions": ("action", "act", "acts"),
@@ -125,7 +126,8 @@ def _download(dataset_id: str, home: Path) -> None:
 
 def import_env_of(data: Path, metadata: Mapping[str, Any], entry_point: object, env_id: str) -> str:
     """Import the module that registers a Minari dataset's env, unless it came with the dataset. Returns its name."""
-    module = metadata.get("env_module") or str(entry_point).partition(":")[0].partition(".")[0]
+    named, entry_point = migrate.dataset_env(dict(metadata), entry_point)
+    module = named or entry_point.partition(":")[0].partition(".")[0]
     if module != "gymnasium":
         vet_import(module, home_of(data), shlex.join(["--env-id", f"{module}:{env_id}"]))
         if not find_spec(top := module.partition(".")[0]):
@@ -165,11 +167,11 @@ def _vet_spec(source: str, data: Path, env_module: str) -> None:
 
 
 def read_columns(
-    source: str, doubts: list[str], observation_space: gym.Space | None = None, as_released: bool = False
+    source: str, doubts: list[str], observation_space: gym.Space | None = None, verbatim: bool = False
 ) -> Columns:
     """`observation_space` is the env's own. It sets the order in which nested observations are flattened.
 
-    What may be misread joins `doubts`. `as_released` reads only the keys that format 1's runs were trained on.
+    What may be misread joins `doubts`. `verbatim` reads only the keys that have their standard names.
     """
     dataset = open_minari(source)
     with reading(source):
@@ -177,13 +179,13 @@ def read_columns(
             return _read_minari(source, dataset, observation_space or dataset.observation_space)
         with open(source, "rb") as file:
             is_zip = file.read(4) == b"PK\x03\x04"
-        return (_read_npz if is_zip else _read_hdf5)(source, doubts, as_released)
+        return (_read_npz if is_zip else _read_hdf5)(source, doubts, verbatim)
 
 
-def _present(source: str, file: Mapping[str, Any], doubts: list[str], as_released: bool) -> dict[str, str]:
+def _present(source: str, file: Mapping[str, Any], doubts: list[str], verbatim: bool) -> dict[str, str]:
     """The file's own name for each key that it has."""
-    names = {key: key for key in RELEASED_KEYS if key in file}
-    for key, others in () if as_released else SPELLINGS.items():
+    names = {key: key for key in STANDARD_KEYS if key in file}
+    for key, others in () if verbatim else SPELLINGS.items():
         if key not in names and (found := [name for name in file if name.lower() in (key, *others)]):
             names[key] = found[0]
     if missing := [key for key in REQUIRED if key not in names]:
@@ -199,9 +201,9 @@ def _present(source: str, file: Mapping[str, Any], doubts: list[str], as_release
     return names
 
 
-def _read_npz(source: str, doubts: list[str], as_released: bool) -> Columns:
+def _read_npz(source: str, doubts: list[str], verbatim: bool) -> Columns:
     with zipfile.ZipFile(source) as archive, np.load(source, allow_pickle=False) as file:
-        names = _present(source, file, doubts, as_released)
+        names = _present(source, file, doubts, verbatim)
         sizes = [archive.getinfo(f"{name}.npy").file_size for name in names.values()]
         check_room(source, sum(sizes) + max(sizes) // 2)  # one float64 array and its float32 copy meet in memory
         with np.errstate(over="ignore"):  # the infinity is then refused by its row
@@ -223,7 +225,7 @@ def _read_d3rlpy_2(source: str, file: Any) -> Columns:
     return {key: np.concatenate(parts.pop(key)) for key in REQUIRED[:3]} | dict(terminals=terminals, timeouts=timeouts)
 
 
-def _read_hdf5(source: str, doubts: list[str], as_released: bool) -> Columns:
+def _read_hdf5(source: str, doubts: list[str], verbatim: bool) -> Columns:
     require_extra("offline", "h5py")
     import h5py
 
@@ -232,7 +234,7 @@ def _read_hdf5(source: str, doubts: list[str], as_released: bool) -> Columns:
     with h5py.File(source, "r") as file:
         if "num_episodes" in file and "columns" in file:
             return _read_d3rlpy_2(source, file)
-        stored = {key: file[name] for key, name in _present(source, file, doubts, as_released).items()}
+        stored = {key: file[name] for key, name in _present(source, file, doubts, verbatim).items()}
         if "discrete_action" in file and file["discrete_action"][()]:
             raise UserError(f"the dataset {source} has discrete actions, and this script needs continuous ones")
         if "episode_terminals" in file and "discrete_action" in file and "version" not in file:

@@ -1,24 +1,23 @@
 """The flags that a dataset implies: its env with arguments and wrappers, or a stand-in if it has none."""
 
-import dataclasses
 import json
 import shlex
-from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envs.logged import NO_ENV
-from utils import folder
 from utils.datasets.files import home_of, import_env_of, open_minari, read_columns
+from utils.env_arguments import parse_pairs
 from utils.errors import UserError, warn_once
-from utils.flags.env_arguments import parse_pairs
-from utils.flags.saved import flags_in, vet_wrappers
-from utils.ranges import flag
-from utils.run_flags import run_flags
+from utils.flags import Finite, ProperFraction, RunArgs, Steers
+from utils.folder import has_checkpoint
+from utils.imports import vet_wrappers
+from utils.no_env import NO_ENV
+from utils.ranges import Moves, flag
 
 # Returns of a random and of an expert policy, from D4RL (Fu et al., 2020).
 D4RL_SCORES = {
@@ -32,26 +31,35 @@ HOLDOUT_WITHOUT_ENV = 0.1
 ONLY_WATCH = ("RecordEpisodeStatistics", "RecordVideo", "HumanRendering", "RenderCollection")  # they change no step
 
 
-def with_dataset_settings(args: Any, typed: Collection[str] = ()) -> Any:
-    """`args`, with what `args.dataset` names wherever nothing was given. `typed` flags count as given in any case."""
+@dataclass(frozen=True, kw_only=True)
+class DatasetArgs(RunArgs):
+    dataset: Moves[str] = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder; see rl-import
+    download_dataset: Steers[bool] = False  # fetch a Minari id that is not on this machine
+    reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
+    action_range: tuple[Finite, ...] = ()  # lowest actions, then highest; by default the env's, or the log's
+    holdout: ProperFraction | None = None  # share of the data kept to judge by; by default 0.1 without an env
+
+
+ArgsT = TypeVar("ArgsT", bound=DatasetArgs)
+
+
+def with_dataset_settings(args: ArgsT) -> ArgsT:
+    """`args`, with what `args.dataset` names wherever nothing was given."""
     if not args.dataset:
         raise UserError("--dataset is needed: an HDF5 or .npz file, or a Minari id such as D4RL/door/human-v2")
-    source = Path(args.dataset).expanduser()
-    args = dataclasses.replace(args, dataset=str(source.absolute())) if source.exists() else args
-    flags = run_flags(args)
-    minari = open_minari(args.dataset, flags.download_dataset, args.env_id.rpartition(":")[0])
+    path = Path(args.dataset).expanduser()
+    source = str(path.absolute()) if path.exists() else args.dataset
+    minari = open_minari(source, args.download_dataset, args.env_id.rpartition(":")[0])
     spec = None if minari is None else minari._eval_env_spec or minari.env_spec
     found: dict[str, Any] = {}
     if args.env_id == NO_ENV or not (args.env_id or spec):
-        found = _without_env(args, minari, typed)
+        found = _without_env(args, source, minari)
     elif spec and _name(args.env_id or spec.id) == _name(spec.id):
         found = _recorded_env(args, minari, spec)
-    if (found.get("holdout") or getattr(args, "holdout", None)) and args.gamma == 1:
-        raise UserError("a value is estimated only for --gamma below 1; --holdout 0 leaves the estimate out")
-    scores = flags.reference_scores or found.get("reference_scores")
+    scores = args.reference_scores or found.get("reference_scores")
     scores = scores or D4RL_SCORES.get(_name(found.get("env_id", args.env_id)), ())
-    found["reference_scores"] = tuple(map(float, scores))
-    return dataclasses.replace(args, **{name: value for name, value in found.items() if hasattr(args, name)})
+    found |= {"dataset": source, "reference_scores": tuple(map(float, scores))}
+    return replace(args, **found)
 
 
 def _name(env_id: str) -> str:
@@ -63,9 +71,9 @@ def _arguments(spec: EnvSpec) -> dict[str, str]:
     return {key: f"{key}={json.dumps(given[key])}" for key in sorted(given) if given[key] is not None}
 
 
-def _recorded_env(args: Any, minari: Any, spec: EnvSpec) -> dict[str, Any]:
-    flags, metadata, data = run_flags(args), minari.storage.metadata, Path(minari.storage.data_path)
-    env_id, env_kwargs, wrappers = args.env_id, flags.env_kwargs, flags.wrappers
+def _recorded_env(args: DatasetArgs, minari: Any, spec: EnvSpec) -> dict[str, Any]:
+    metadata, data = minari.storage.metadata, Path(minari.storage.data_path)
+    env_id, env_kwargs, wrappers = args.env_id, args.env_kwargs, args.wrappers
     recorded = minari.env_spec or spec
     if not env_id:
         module = import_env_of(data, metadata, spec.entry_point, spec.id)
@@ -84,18 +92,16 @@ def _recorded_env(args: Any, minari: Any, spec: EnvSpec) -> dict[str, Any]:
         warn_once(f"this run uses the dataset's evaluation env, {spec.id}, but the data was recorded in {recorded.id}")
 
     had = [wrapper for wrapper in recorded.additional_wrappers if wrapper.name not in ONLY_WATCH]
-    if began := folder.read_config(Path(flags.run_dir)) if flags.resume and flags.run_dir else None:
-        wrappers = wrappers or flags_in(began).get("wrappers", ())
-    elif not wrappers and hasattr(args, "wrappers"):
+    if not (wrappers or has_checkpoint(args)):
         wrappers = tuple(metadata.get("wrappers") or _respelt(had))
         vet_wrappers(wrappers, home_of(data))
-    if had and not (wrappers or began or args.env_id):
+    if had and not (wrappers or args.env_id):
         raise UserError(
             f"the dataset's env had wrappers that cannot be rebuilt ({', '.join(wrapper.name for wrapper in had)}); "
             f"name them with --wrappers, or type --env-id {env_id} if the data fits the env without them"
         )
     scores = tuple(metadata[key] for key in ("ref_min_score", "ref_max_score") if key in metadata)
-    return dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=scores * (len(scores) == 2))
+    return dict(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers, reference_scores=scores if scores[1:] else ())
 
 
 def _respelt(wrappers: list[Any]) -> list[str]:
@@ -106,23 +112,19 @@ def _respelt(wrappers: list[Any]) -> list[str]:
     return [f"{w.name}({', '.join(f'{key}={value!r}' for key, value in w.kwargs.items())})" for w in wrappers]
 
 
-def _without_env(args: Any, minari: Any, typed: Collection[str]) -> dict[str, Any]:
-    if not hasattr(args, "action_range"):  # an older script cannot train without one
-        raise UserError(f"the dataset {args.dataset} names no env; give --env-id")
+def _without_env(args: DatasetArgs, source: str, minari: Any) -> dict[str, Any]:
     for name in NEED_AN_ENV:
-        if getattr(args, name, None) and (name in typed or getattr(args, name) != getattr(type(args), name)):
+        if args.given.get(name):
             raise UserError(
                 f"{flag(name)} needs an env, and the dataset {args.dataset} names no env; "
                 f"give --env-id, or leave {flag(name)} out to train offline only"
             )
-    if not args.offline_steps:
-        raise UserError("with neither an env nor --offline-steps there is nothing to do; give --env-id to go on online")
     found: dict[str, Any] = dict(env_id=NO_ENV, total_timesteps=0, eval_frequency=0, eval_episodes=0)
-    found["holdout"] = HOLDOUT_WITHOUT_ENV if getattr(args, "holdout", None) is None else args.holdout
+    found["holdout"] = HOLDOUT_WITHOUT_ENV if args.holdout is None else args.holdout
     if args.env_id == NO_ENV and args.env_kwargs:  # from a run or a model
         return found
 
-    columns, metadata = read_columns(args.dataset, []), {} if minari is None else minari.storage.metadata
+    columns, metadata = read_columns(source, []), {} if minari is None else minari.storage.metadata
     steps = columns["padding"] == 0 if "padding" in columns else True
     actions = _range(columns["actions"], steps)
     if minari is not None and minari.action_space.is_bounded():

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError, require_extra
-from utils.folder import writing
+from utils.errors import UserError, require_extra, writing
 
 
 def free_path(dataset_id: str, flag: str) -> Path:

@@ -1,22 +1,19 @@
 """Rewrites flags as people and wandb agents spell them into the one spelling that tyro reads."""
 
-import ast
 import difflib
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, get_origin, get_type_hints
 
+from utils.env_arguments import BOOLEANS, literal, spell_pair
 from utils.errors import UserError
 from utils.ranges import flag, parts
-
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def respell(argv: Sequence[str], args_type: type, aliases: Mapping[str, str]) -> dict[str, list[str]]:
     """For each field that `argv` sets, the arguments that make tyro set it."""
-    annotations = get_type_hints(args_type)
+    annotations = {name: hint for name, hint in get_type_hints(args_type).items() if name != "presets"}
     switches = [name for name, annotation in annotations.items() if annotation in (bool, bool | None)]
     typed: dict[str, list[str]] = {}
     for spelt, values in group(argv):
@@ -61,7 +58,7 @@ def spell(name: str, value: Any) -> str:
     """A field's value as a person would type it."""
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
-    return " ".join([flag(name), *map(str, value if isinstance(value, tuple) else [value])])
+    return " ".join([flag(name), *map(str, value if isinstance(value, tuple | list) else [value])])
 
 
 def group(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -82,7 +79,7 @@ def unbracket(text: str) -> list[str]:
     """`[64, 64]` as separate values, and `{'g': 9}` as KEY=VALUE pairs."""
     value = literal(text)
     if isinstance(value, dict):
-        return [f"{key}={item!r}" for key, item in value.items()]
+        return [spell_pair(*pair) for pair in value.items()]
     return [str(item) for item in value] if isinstance(value, list | tuple) else [text]
 
 
@@ -92,11 +89,3 @@ def whole(spelt: str, text: str) -> str:
         if number % 1 == 0:
             return str(int(number))
     raise UserError(f"{spelt} takes a whole number, not {text!r}")
-
-
-def literal(text: str) -> Any:
-    """The JSON or Python value that `text` spells, or else the text itself."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return parse(text)
-    return text

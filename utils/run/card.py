@@ -5,16 +5,15 @@ import shlex
 from statistics import fmean, pstdev
 from typing import Any
 
-from utils.flags.saved import ENV_FLAGS, as_json
+from utils.events import markdown_table, markdown_text
+from utils.flags.run_args import RunArgs, as_json, defaults_of, model_flags
 from utils.ranges import flag
-from utils.run.events import markdown_table, markdown_text
 from utils.run.private import without_paths
-from utils.run_flags import frozen, model_flags, run_flags
 
 
 @dataclasses.dataclass
 class Card:
-    args: Any  # as it was played
+    args: RunArgs  # as it was played
     settings: dict[str, Any]  # as it was trained
     returns: list[float]
     remark: str  # on the evaluation
@@ -27,21 +26,19 @@ class Card:
     def text(self, repo_id: str) -> str:
         from huggingface_hub import EvalResult, ModelCardData
 
-        played, settings = without_paths(as_json(self.args)), without_paths(self.settings)
-        name, env_id = settings.get("exp_name", without_paths(run_flags(self.args).exp_name)), played["env_id"]
+        played, settings = without_paths(model_flags(self.args)), without_paths(self.settings)
+        name, env_id = played["exp_name"], played["env_id"]
         score = f"{fmean(self.returns):.2f} +/- {pstdev(self.returns):.2f}"
         result = EvalResult("reinforcement-learning", env_id, env_id, "mean_reward", score)
         tags = [env_id, "reinforcement-learning", "deep-reinforcement-learning", "onefile-rl"]
         header = ModelCardData(model_name=name, tags=tags, eval_results=[result], library_name="onefile-rl")
         header["variant"] = f"v{self.variant}"  # with a letter, so that no YAML reader takes it for a number
 
-        defaults = {key: getattr(type(self.args), key, None) for key in played}
-        trained = {key: value for key, value in settings.items() if frozen(value) != defaults.get(key)}
-        trained |= {key: settings[key] for key in ("env_id", "seed") if key in settings}
-        other = {key: played[key] for key in (*ENV_FLAGS, *model_flags(played), "seed") if key in played}
-        other = {
-            key: value for key, value in other.items() if frozen(value) != frozen(settings.get(key, defaults[key]))
+        defaults = as_json(defaults_of(type(self.args)))
+        trained = {
+            key: value for key, value in settings.items() if key in ("env_id", "seed") or value != defaults.get(key)
         }
+        other = {key: value for key, value in played.items() if value != settings.get(key, value)}
         own_folder = repo_id.partition("/")[2]
         play = ["python", self.script, "--evaluate", self.model, *_words({"env_id": env_id} | other)]
         sections = [
@@ -55,7 +52,7 @@ class Card:
             _code(["hf", "download", repo_id, "--local-dir", own_folder], ["cd", own_folder], play),
             *(["## Train it again", _code(["python", self.script, *_words(trained)])] * self.can_be_repeated),
             "## Settings",
-            markdown_table({key: frozen(value) for key, value in settings.items()}),
+            markdown_table(settings),
         ]
         return "\n\n".join(filter(None, sections)) + "\n"
 

@@ -1,10 +1,11 @@
 """The checkpoint file: an `.npz` of arrays named by path, and a JSON index of all the rest. Nothing is pickled."""
 
+import dataclasses
 import json
-import sys
 from collections import deque, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from utils import folder
-from utils.archive import INDEX, MODEL, has_state_dict, named_leaves, open_archive
+from utils import folder, migrate
+from utils.archive import FORMAT_VERSION, INDEX, MODEL, has_state_dict, is_instance_of, named_leaves, open_archive
 from utils.errors import NotFiniteError, UserError
 
 
@@ -33,6 +34,8 @@ class Container:
 
 def as_leaf(value: Any) -> Any:
     """One of a run's objects, as it stands in the tree."""
+    if dataclasses.is_dataclass(value) and not has_state_dict(value):
+        return Container(vars(value))
     if isinstance(value, list | deque | dict):
         with suppress(UserError):  # it holds modules, so it is a tree with a fixed shape
             _encode(value, "", {})
@@ -43,7 +46,7 @@ def as_leaf(value: Any) -> Any:
 def save(path: Path, tree: dict[str, Any], progress: dict[str, Any], model: bytes) -> None:
     """Replace the checkpoint. Arrays stream from where they lie, so a full buffer is not copied."""
     arrays, index = snapshot(tree)
-    header = {"format_version": folder.FORMAT_VERSION, "progress": progress, "leaves": index}
+    header = {"format_version": FORMAT_VERSION, "progress": progress, "leaves": index}
     for name, content in ((INDEX, json.dumps(header).encode()), (MODEL, model)):
         arrays[name] = np.frombuffer(content, np.uint8)
     with folder.replacing(path) as file:
@@ -53,19 +56,20 @@ def save(path: Path, tree: dict[str, Any], progress: dict[str, Any], model: byte
 def load(path: Path, tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """`tree` with the saved values, and the saved progress. Objects and generators are restored in place."""
     with open_archive(path) as (archive, header):
-        leaves, saved = named_leaves(tree), header["leaves"]
-        _upgrade(saved, leaves, archive)
+        leaves = named_leaves(tree)
+        containers = {name: leaf.items for name, leaf in leaves.items() if isinstance(leaf, Container)}
+        readers: dict[str, Any] = {name: partial(_decode, node, archive) for name, node in header["leaves"].items()}
+        saved = migrate.checkpoint(header["format_version"], readers, containers)
         for name in sorted(leaves.keys() ^ saved.keys()):
             raise UserError(
                 f"{path} does not fit this script: only the {'script' if name in leaves else 'checkpoint'} has {name}"
             )
         restored = []
         for name, leaf in leaves.items():
-            value = saved[name].items if isinstance(saved[name], Container) else _decode(saved[name], archive)
             try:
-                restored.append(_restore(leaf, value))
+                restored.append(_restore(leaf, saved[name]()))
             except (ValueError, KeyError, RuntimeError, TypeError) as error:
-                if getattr(leaf, "is_env", False):
+                if name == "objects/envs":  # the simulator's own error keeps its traceback
                     raise
                 raise UserError(f"{path} does not fit this script: {name}: {error}") from error
     return jax.tree.unflatten(jax.tree.structure(tree, has_state_dict), restored), header["progress"]
@@ -82,42 +86,10 @@ def snapshot(tree: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any
     return arrays, index
 
 
-def check_no_nan(state: Any) -> None:
+def check_no_nan(state: Any, step: int) -> None:
     for name, array in snapshot({"state": state})[0].items():
         if array.dtype.kind == "f" and np.isnan(array).any():
-            raise NotFiniteError(f"{name} holds a NaN")
-
-
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def _upgrade(saved: dict[str, Any], leaves: dict[str, Any], read: Any) -> None:
-    """Bring the names of format 1 up to date. It called a lone env `env`, and spread a container over its leaves."""
-    if "objects/env" in saved and "objects/env" not in leaves:
-        saved.setdefault("objects/envs", saved.pop("objects/env"))
-    for name, leaf in leaves.items():
-        if isinstance(leaf, Container) and name not in saved:
-            inner = [path for path in saved if path.startswith(f"{name}/")]
-            flat = {path.removeprefix(f"{name}/"): _decode(saved.pop(path), read) for path in inner}
-            saved[name] = Container(_nest(flat, leaf.items))
-
-
-def _nest(flat: dict[str, Any], like: Any) -> Any:
-    """Leaves, by their paths, as one container. Where it has not grown, it has the very structure of `like`."""
-    if "" in flat:
-        return flat[""]
-    if flat.keys() == (paths := named_leaves(like)).keys():
-        return jax.tree.unflatten(jax.tree.structure(like), [flat[path] for path in paths])
-    groups: dict[str, dict[str, Any]] = {}
-    for path, value in flat.items():
-        key, _, rest = path.partition("/")
-        groups.setdefault(key, {})[rest] = value
-    if not isinstance(like, dict) and all(key.isdecimal() for key in groups):
-        return [_nest(group, None) for group in groups.values()]
-    known = like if isinstance(like, dict) else {}
-    keys = {key: key for key in groups} | {str(key): key for key in known}
-    return {keys[key]: _nest(group, known.get(keys[key])) for key, group in groups.items()}
+            raise NotFiniteError(f"{name} holds a NaN", step)
 
 
 def _refill(current: Any, saved: Any) -> Any:
@@ -159,15 +131,16 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return ["generator", _encode(value.bit_generator.state, name, arrays)]
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return ["key", _encode(jax.random.key_data(value), name, arrays), str(jax.random.key_impl(value))]
-    if isinstance(value, np.ndarray | np.generic | jax.Array) or _is_tensor(value):
-        array = value.numpy(force=True) if _is_tensor(value) else np.asarray(value)  # type: ignore[union-attr]
+    is_tensor = is_instance_of(value, "torch", "Tensor")
+    if isinstance(value, np.ndarray | np.generic | jax.Array) or is_tensor:
+        array = value.numpy(force=True) if is_tensor else np.asarray(value)
         if not array.dtype.hasobject:
             while name in arrays:
                 name += "_"
             arrays[name] = array
             if isinstance(value, jax.Array):  # a weak type, as of `jnp.array(0.0)`, changes later arithmetic
                 return ["jax", name, array.dtype.name, value.weak_type]
-            return ["tensor" if _is_tensor(value) else "scalar" if isinstance(value, np.generic) else "array", name]
+            return ["tensor" if is_tensor else "scalar" if isinstance(value, np.generic) else "array", name]
     elif value is None or isinstance(value, bool | int | float | str):
         return value
     elif isinstance(value, Mapping):

@@ -54,6 +54,9 @@ class Progress:
         self.returns.append(value)
         self.bar.set_postfix_str(f"return {fmean(self.returns):.4g}", refresh=False)
 
+    def say(self, news: str) -> None:
+        self.bar.write(news, file=sys.stdout)
+
     def advance(self, step: int) -> None:
         if not self.bar.disable:
             self.bar.update(step - self.bar.n)

@@ -9,33 +9,29 @@ from typing import Any
 
 from utils import folder
 from utils.errors import UserError, require_extra, warn
-from utils.flags.saved import flags_in
-from utils.models import model_bytes, with_tuples
+from utils.flags.run_args import RunArgs, outward_flags
 from utils.run import private
 from utils.run.card import Card
-from utils.run_flags import STEERING_FLAGS, outward_flags, run_flags
 from utils.scores import FLAWS
 
 
-def repository(args: Any, script: Path) -> str:
+def repository(args: RunArgs, script: Path) -> str:
     """Where the model will go. What would stop the upload shows here, before training."""
     require_extra("hub", "huggingface_hub")
     from huggingface_hub import errors, get_token, utils, whoami
 
-    flags = run_flags(args)
-    if not flags.eval_episodes:
-        raise UserError("--upload-model publishes a score, and --eval-episodes is 0")
     if not get_token():
         raise UserError("--upload-model needs a Hugging Face login; run `hf auth login`, or set HF_TOKEN")
     private.check_script(script)
-    name = folder.safe_name("-".join(private.without_paths([args.env_id, flags.exp_name])))
-    name = re.sub(r"[-.]{2,}", "-", f"{name}-seed{flags.seed}")
-    repo_id = f"{flags.hf_entity}/{name}" if flags.hf_entity else name  # the Hub puts a bare name under the user's
-    if flags.hf_public:
-        keys = ", ".join(pair.partition("=")[0] for pair in flags.env_kwargs)
+    name = folder.safe_name("-".join(private.without_paths([args.env_id, args.exp_name])))
+    name = re.sub(r"[-.]{2,}", "-", f"{name}-seed{args.seed}")
+    repo_id = f"{args.hf_entity}/{name}" if args.hf_entity else name  # the Hub puts a bare name under the user's
+    if args.hf_public:
+        keys = ", ".join(pair.partition("=")[0] for pair in args.env_kwargs)
+        arguments = f", those of --env-kwargs too ({keys})" if keys else ""
         print(
             f"--hf-public: anyone will be able to read {repo_id}, with the model, the script, the logs, a video and "
-            f"the value of every flag{f', those of --env-kwargs too ({keys})' * bool(keys)}"
+            f"the value of every flag{arguments}"
         )
     try:
         utils.validate_repo_id(repo_id)
@@ -50,8 +46,8 @@ def repository(args: Any, script: Path) -> str:
     if not _may_write(account.get("auth", {}).get("accessToken") or {}):
         raise UserError("--upload-model needs a token that may write, and this one only reads; run `hf auth login`")
     owners = [account["name"], *(org["name"] for org in account.get("orgs", ()))]
-    if flags.hf_entity and flags.hf_entity.lower() not in map(str.lower, owners):  # a token may not show them all
-        warn(f"the login shows {', '.join(owners)}, and not {flags.hf_entity}, so the upload may fail; see --hf-entity")
+    if args.hf_entity and args.hf_entity.lower() not in map(str.lower, owners):  # a token may not show them all
+        warn(f"the login shows {', '.join(owners)}, and not {args.hf_entity}, so the upload may fail; see --hf-entity")
     return repo_id
 
 
@@ -88,29 +84,33 @@ def _contents(path: Path, script: Path) -> tuple[dict[str, bytes], dict[str, Any
     for file in (source / name, *(source / own for own in (folder.CONFIG, folder.CHECKPOINT) if config)):
         if file.is_symlink():
             raise UserError(f"{file} is a link, and an upload follows none; put the file itself there")
-    model, settings = private.model_without_paths(model_bytes(path))
-    flags = flags_in(config) or {key: with_tuples(value) for key, value in settings.items() if key != "format_version"}
-    hidden = STEERING_FLAGS - {"total_timesteps"} if is_final else STEERING_FLAGS  # an earlier model had fewer
-    flags = {key: value for key, value in flags.items() if key not in hidden}
+    model, flags = private.model_without_paths(path)
+    private.check_script(script)
+    if not (config and is_final):
+        return {name: model, script.name: script.read_bytes()}, flags, None
 
-    own = {file.name: file for file in source.iterdir() if file.is_file() and not file.is_symlink()} if config else {}
-    scripts = [own[kept] for kept in config["scripts"] if kept in own] if config else []
-    private.check_script(script := scripts[-1] if scripts else script)
-    files = {name: model}
-    if config and is_final:
-        shared = private.without_paths(config) | {"checksums": {name: [folder.checksum(model)]}}
-        files[folder.CONFIG] = folder.as_json(shared)
-        files |= {log: private.log_without_paths(own[log]) for log in own if log.startswith("events.out.")}
-        files |= {folder.RESULTS: own[folder.RESULTS].read_bytes()} if folder.RESULTS in own else {}
-        files |= {earlier.name: earlier.read_bytes() for earlier in scripts[:-1] if not private.path_in(earlier)}
-    return files | {script.name: script.read_bytes()}, flags, config if is_final else None
+    own = {file.name: file for file in source.iterdir() if file.is_file() and not file.is_symlink()}
+    shared = config | {"checksums": {name: [folder.checksum(model)]}, "scripts": [script.name]}
+    files = {name: model, folder.CONFIG: folder.as_json(private.without_paths(shared))}
+    files |= {log: private.log_without_paths(own[log]) for log in own if log.startswith("events.out.")}
+    if folder.RESULTS in own:
+        files[folder.RESULTS] = own[folder.RESULTS].read_bytes()
+    hidden = set(config["steering"]) - {"total_timesteps"}
+    flags = {key: value for key, value in config["args"].items() if key not in hidden}
+    return files | {script.name: script.read_bytes()}, flags, config
 
 
-def upload(repo_id: str, path: Path, args: Any, script: Path, results: dict[str, Any], video: Path | None) -> None:
+def _can_be_repeated(run_dir: Path, config: dict[str, Any], script: Path) -> bool:
+    """Whether one command with this script would train it again."""
+    kept = [(run_dir / name).read_bytes() for name in config["scripts"] if (run_dir / name).exists()]
+    return kept == [script.read_bytes()] and (run_dir / folder.RESULTS).exists() and not config["earlier_lengths"]
+
+
+def upload(repo_id: str, path: Path, args: RunArgs, script: Path, results: dict[str, Any], video: Path | None) -> None:
     """Commit the model at `path`, a run folder or a model file, with all that describes it."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    flags, (files, settings, config) = run_flags(args), _contents(path, script)
+    files, settings, config = _contents(path, script)
     model_name, *_, script_name = files
     described = files[script_name] + json.dumps(settings, sort_keys=True, default=str).encode()
     variant = hashlib.sha256(described + (b"" if config else files[model_name])).hexdigest()[:8]
@@ -124,14 +124,14 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, results: dict[str,
         remark="".join(flaws),
         script=script_name,
         model="." if config else f"./{model_name}",
-        can_be_repeated=bool(config and folder.RESULTS in files and not config.get("earlier_lengths")),
+        can_be_repeated=bool(config and _can_be_repeated(folder.folder_of(path), config, script)),
         filmed="replay.mp4" in files,
         variant=variant,
     )
 
     api = HfApi()
     try:
-        url = _claim(api, repo_id, variant, not flags.hf_public)
+        url = _claim(api, repo_id, variant, not args.hf_public)
         files["README.md"] = card.text(url.repo_id).encode()
         stale = [
             name
@@ -147,4 +147,4 @@ def upload(repo_id: str, path: Path, args: Any, script: Path, results: dict[str,
     with suppress(OSError):
         if config:
             (folder.folder_of(path) / folder.UPLOAD_OWED).unlink()
-    print(f"uploaded to {url}, which is {'public' if flags.hf_public else 'private'}")
+    print(f"uploaded to {url}, which is {'public' if args.hf_public else 'private'}")

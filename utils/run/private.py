@@ -1,15 +1,14 @@
 """Takes this machine's absolute paths out of what is uploaded. Each keeps only its last name."""
 
 import html
-import io
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flax import serialization
-
 from utils.errors import UserError
-from utils.run.events import framed, records
+from utils.events import framed, records
+from utils.models import is_for_torch, model_bytes, read_model, to_bytes
 
 ROOT = r"""(?:(?<![^\s='"(\[,:;|])/(?=[\w.~])|(?<=://)/+|\b[A-Za-z]:\\+)"""
 FOLDERS = re.compile(ROOT + r"""(?:[^'",;=|\n]*[/\\](?=[^\s'",;|]))?""")
@@ -43,18 +42,9 @@ def log_without_paths(log: Path) -> bytes:
     return b"".join(framed(record) for record in records(log) if not holds_path(record))
 
 
-def model_without_paths(content: bytes) -> tuple[bytes, dict[str, Any]]:
+def model_without_paths(path: Path) -> tuple[bytes, dict[str, Any]]:
     """The model, and the flags that it held. A model without paths keeps its bytes."""
-    if is_torch := content.startswith(b"PK"):
-        import torch
-
-        model, key = torch.load(io.BytesIO(content), "cpu", weights_only=True), "settings"
-    else:
-        model, key = serialization.msgpack_restore(content), "0"
-    settings = model[key] if "env_id" in model.get(key, ()) else {}
-    if without_paths(settings) == settings:
-        return content, settings
-    model[key], file = without_paths(settings), io.BytesIO()
-    if is_torch:
-        torch.save(model, file)
-    return file.getvalue() if is_torch else serialization.msgpack_serialize(model), settings
+    content, model = model_bytes(path), read_model(path)
+    if without_paths(model.settings) != model.settings:
+        content = to_bytes(replace(model, settings=without_paths(model.settings)), is_for_torch(content))
+    return content, model.settings

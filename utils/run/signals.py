@@ -26,7 +26,7 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # only it may set handlers
-            for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):
+            for number in (getattr(signal, name) for name in NAMES):
                 under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
                 if not under_nohup:
                     self.previous[number] = signal.signal(number, self._note)

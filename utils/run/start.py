@@ -14,43 +14,21 @@ from typing import Any
 
 import filelock
 
-from envs.machine import usable_cores
-from utils.errors import UserError
-from utils.folder import (
-    CHECKPOINT,
-    CONFIG,
-    FORMAT_VERSION,
-    LOCK,
-    RESULTS,
-    default_path,
-    read_config,
-    warn_if_edited,
-    write_bytes,
-    writing,
-)
-from utils.run.events import read_curve
+from utils.errors import UserError, writing
+from utils.flags import RunArgs
+from utils.folder import CHECKPOINT, CONFIG, LOCK, RESULTS, default_path, read_config, write_bytes
+from utils.machine import usable_cores
 
-LIBRARIES = {
-    "onefile-rl",
-    "numpy",
-    "gymnasium",
-    "mujoco",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "torch",
-    "stable_baselines3",
-}
+LIBRARIES = "flax gymnasium jax jaxlib mujoco numpy onefile-rl optax stable_baselines3 torch"
 
 
 @contextmanager
-def claim(flags: Any, script: Path, model_name: str) -> Iterator[Path]:
+def claim(args: RunArgs, script: Path, model_name: str) -> Iterator[Path]:
     """Create or open the run's folder, and keep other processes out of it."""
-    is_new = not (flags.run_dir and os.path.lexists(flags.run_dir))
-    path = Path(flags.run_dir) if flags.run_dir else _new_folder(flags)
+    is_new = not (args.run_dir and os.path.lexists(args.run_dir))
+    path = Path(args.run_dir) if args.run_dir else _new_folder(args)
     with writing(path):
-        check_free(path, flags.resume, script, model_name)  # before even the lock's file is made
+        check_free(path, args.resume, script, model_name)  # before even the lock's file is made
         path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path / LOCK)  # the system frees it when its process dies
         try:
@@ -58,7 +36,7 @@ def claim(flags: Any, script: Path, model_name: str) -> Iterator[Path]:
         except filelock.Timeout:
             raise UserError(f"another process is training in {path}; stop it, or choose another --run-dir") from None
     try:
-        check_free(path, flags.resume, script, model_name)  # another process may have held it in between
+        check_free(path, args.resume, script, model_name)  # another process may have held it in between
         yield path
     finally:
         lock.release()
@@ -78,9 +56,7 @@ def check_free(path: Path, resume: bool, script: Path, model_name: str) -> None:
         return
     if config:
         in_the_way = [str(path / name) for name in (model_name, RESULTS) if (path / name).exists()]
-        # Format 1 did not note its first checkpoint, so there a model or the logs have to show it.
-        had_one = config["checkpointed"] if "checkpointed" in config else in_the_way or _logged_past_one(path, config)
-        if had_one or (path / RESULTS).exists():
+        if config["checkpointed"] or (path / RESULTS).exists():
             at_stake = ", ".join(in_the_way) or "the logs"
             raise UserError(
                 f"{path / CHECKPOINT} is missing, and starting again would overwrite {at_stake}; "
@@ -97,14 +73,9 @@ def check_free(path: Path, resume: bool, script: Path, model_name: str) -> None:
         raise UserError(f"{file} is in the way of a new run; move it, or choose another --run-dir")
 
 
-def _logged_past_one(path: Path, config: dict[str, Any]) -> bool:
-    frequency = config["args"].get("checkpoint_frequency", 0)
-    return frequency > 0 and (read_curve(path, "charts/SPS").steps >= frequency).sum() > 1
-
-
-def _new_folder(flags: Any) -> Path:
+def _new_folder(args: RunArgs) -> Path:
     for second in itertools.count(int(time.time())):
-        path = default_path(flags, second)
+        path = default_path(args, second)
         with writing(path):
             path.parent.mkdir(exist_ok=True)
             try:
@@ -117,7 +88,7 @@ def _new_folder(flags: Any) -> Path:
 
 def new_config(script: Path, device: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for library in sorted(LIBRARIES):
+    for library in LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     commit = None
@@ -127,20 +98,24 @@ def new_config(script: Path, device: str) -> dict[str, Any]:
         )
         commit = git.stdout.strip() if git.returncode == 0 else None
     return {
-        "format_version": FORMAT_VERSION,
         "versions": versions,
         "git_commit": commit,
         "device": device,
         "cores": len(usable_cores()),
         "scripts": [],
         "earlier_lengths": [],
+        "checksums": {},
     }
 
 
 def keep_script(path: Path, config: dict[str, Any], script: Path, step: int) -> None:
     """Copy the script into the run's folder, beside any other version that has run there."""
-    if config["scripts"] and not warn_if_edited(path, script):
-        return
-    name = f"{script.stem}.v{len(config['scripts']) + 1}-from-step-{step}.py" if config["scripts"] else script.name
+    name, kept = script.name, config["scripts"]
+    if kept:
+        last = path / kept[-1]
+        if not last.exists() or last.read_bytes().splitlines() == script.read_bytes().splitlines():
+            return
+        name = f"{script.stem}.v{len(kept) + 1}-from-step-{step}.py"
+        print(f"{script} differs from the run's own copy, so it is kept too, as {name}")
     write_bytes(path / name, script.read_bytes())
-    config["scripts"].append(name)
+    kept.append(name)

@@ -1,6 +1,5 @@
 """Weights & Biases. Once a run has started, no failure here stops it."""
 
-import dataclasses
 import os
 import signal
 import threading
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError, warn
+from utils.flags.run_args import RunArgs, as_json, flags_of
 from utils.run.signals import StopSignals
-from utils.run_flags import run_flags
 
 STOP_POLL_SECONDS = 16  # wandb asks every 15 seconds whether the run was stopped, and an agent kills after 30
 
@@ -19,14 +18,14 @@ STOP_POLL_SECONDS = 16  # wandb asks every 15 seconds whether the run was stoppe
 class Tracker:
     """Starts a wandb run, or continues the one with `run_id`."""
 
-    def __init__(self, args: Any, name: str, run_id: str | None, signals: StopSignals) -> None:
+    def __init__(self, args: RunArgs, name: str, run_id: str | None, signals: StopSignals) -> None:
         import wandb
 
-        self.signals, self.stopped_on_purpose, flags = signals, threading.Event(), run_flags(args)
+        self.signals, self.stopped_on_purpose = signals, threading.Event()
         self.in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
         # An agent sets these three itself.
-        identity = (
-            {} if self.in_sweep else {"project": flags.wandb_project_name, "entity": flags.wandb_entity, "id": run_id}
+        identity: dict[str, Any] = (
+            {} if self.in_sweep else {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
         )
         try:
             settings = wandb.Settings(stop_fn=self._stop)
@@ -36,7 +35,7 @@ class Tracker:
         self.failed = False
         with self._survived():
             swept = set(self.run.config.keys()) if self.in_sweep else set()  # these are locked
-            unswept = {name: value for name, value in dataclasses.asdict(args).items() if name not in swept}
+            unswept = {name: value for name, value in as_json(flags_of(args)).items() if name not in swept}
             self.run.config.update(unswept, allow_val_change=True)
             self.run.define_metric("*", step_metric="global_step")
 

@@ -1,3 +1,0 @@
-from evals.check import main
-
-main()

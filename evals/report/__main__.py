@@ -1,3 +1,0 @@
-from evals.report import main
-
-main()

@@ -1,0 +1,3 @@
+from onefile_tools.check import main
+
+main()

@@ -1,0 +1,3 @@
+from onefile_tools.importing import main
+
+main()

@@ -1,0 +1,3 @@
+from onefile_tools.launch import main
+
+main()

@@ -1,0 +1,3 @@
+from onefile_tools.report import main
+
+main()

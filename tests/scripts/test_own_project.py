@@ -1,0 +1,65 @@
+"""A project with its own utils, wrappers, evals and envs trains as it is."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from driving import PPO, ROOT, TD3, edited_copy, last_json, refusal, results, run
+
+BRIEF = "--total-timesteps 40 --learning-starts 20 --batch-size 8 --hidden-sizes 8 --eval-episodes 1 --run-dir run"
+THEIRS = "--env-id envs:Vat-v0 --wrappers wrappers:Doubled"
+FILES = {
+    "envs/__init__.py": 'import gymnasium\ngymnasium.register("Vat-v0", "envs.vat:Vat", max_episode_steps=5)',
+    "envs/vat.py": """
+from user_envs import Drift
+from utils.errors import PAY
+class Vat(Drift):
+    def step(self, action):
+        import evals
+        obs, _, *rest = super().step(action)
+        return obs, PAY * evals.FACTOR, *rest
+""",
+    "utils/errors.py": "PAY = 3",  # a namespace package, with a module that the helpers have too
+    "evals.py": "FACTOR = 10",
+    "wrappers.py": "import gymnasium\nclass Doubled(gymnasium.RewardWrapper):\n    def reward(self, r): return 2 * r",
+}
+
+
+@pytest.fixture(autouse=True)
+def project(in_an_empty_folder):
+    for name, text in FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+
+
+@pytest.mark.slow
+def test_their_modules_get_theirs_in_workers_too():
+    run(TD3, BRIEF, THEIRS, "--num-envs 2 --workers 2", cold=True)
+    assert results("run")["mean_return"] == last_json(run(TD3, "--evaluate run"))["mean_return"] == 5 * 60
+
+
+@pytest.mark.slow
+def test_a_copy_beside_them_runs_and_may_import_both():
+    both = "from wrappers import Episodes", "from evals import FACTOR\nfrom wrappers import Episodes"
+    run(edited_copy(TD3, "mine.py", both), BRIEF, THEIRS)
+    assert results("run")["mean_return"] == 5 * 60
+
+
+@pytest.mark.slow
+def test_a_program_that_has_imported_its_own_can_train():
+    Path("study.py").write_text(
+        f"import evals, wrappers, envs.vat\nfrom {PPO} import Args, train\nimport evals as again\n"
+        "assert again is evals\ntrain(Args(env_id=envs.vat.Vat, wrappers=[wrappers.Doubled], num_envs=2, num_steps=4,"
+        "total_timesteps=8, hidden_sizes=4, eval_episodes=1, run_dir='run'))"
+    )
+    run(Path("study.py"))
+    assert results("run")["mean_return"] == 7 * 60
+
+
+@pytest.mark.slow
+def test_what_an_earlier_release_took_names_the_changelog():
+    for name in FILES:
+        Path(name).unlink()
+    shutil.copy(ROOT / f"tests/data/release-1/runs/{TD3}/{TD3}.py", "old.py")
+    for said in (run(Path("old.py"), code=1), refusal(TD3, "--env-id envs:HeatedTank-v0")):
+        assert "CHANGELOG.md" in said and len(said.splitlines()) == 1

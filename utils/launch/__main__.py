@@ -1,3 +1,0 @@
-from utils.launch import main
-
-main()
