@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import onefile_envs  # noqa: F401
@@ -26,18 +27,25 @@ class UsersFirst:
         if name not in HELPERS:
             return None
         places = [place for place in (os.getcwd(), *sys.path) if not Path(place, "onefile_envs").is_dir()]
-        return PathFinder.find_spec(name, places)
+        spec = PathFinder.find_spec(name, places)
+        if spec and not spec.origin:  # a folder without __init__.py counts only where the user works
+            homes = os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))
+            spec = PathFinder.find_spec(name, [home for home in homes if not Path(home, "onefile_envs").is_dir()])
+        return spec
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0) -> Any:
-    is_helper = fromlist and globals and not level and name.partition(".")[0] in HELPERS
-    if is_helper and str(globals.get("__name__")).startswith(("onefile_rl.", "onefile_envs", "onefile_tools")):
-        name = f"{__name__}.{name}"
-    elif is_helper and __name__ in globals:  # a copy of a script may want some names of each
-        with suppress(ModuleNotFoundError):
-            ours = _plain_import(f"{__name__}.{name}", globals, locals, fromlist)
-            if all(hasattr(ours, wanted) for wanted in fromlist) or not UsersFirst.find_spec(name.partition(".")[0]):
-                return ours
+    top = name.partition(".")[0]
+    if top in HELPERS and fromlist and globals and not level:
+        is_ours = str(globals.get("__name__")).startswith(("onefile_rl.", "onefile_envs", "onefile_tools"))
+        if is_ours or not UsersFirst.find_spec(top):
+            name = f"{__name__}.{name}"
+        elif __name__ in globals:  # a copy of a script may want some names of each
+            with suppress(ModuleNotFoundError):
+                ours = _plain_import(f"{__name__}.{name}", globals, locals, fromlist)
+                lacking = [wanted for wanted in fromlist if not hasattr(ours, wanted)]
+                theirs = vars(_plain_import(name, globals, locals, lacking)) if lacking else {}
+                return SimpleNamespace(**theirs | vars(ours))
     return _plain_import(name, globals, locals, fromlist, level)
 
 

@@ -24,8 +24,8 @@ import optax
 
 import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
 from evals import Agent
+from onefile_envs.brittle_star import view as star
 from onefile_envs.brittle_star.analysis import analyse
-from onefile_envs.brittle_star.view import StarArgs, make_star_or_other, star_batch, units_of, with_body
 from utils import Run, UserError, flags, jit, warn
 from utils.normalize import Moments, init_moments, normalize, observe, update_moments
 from wrappers import Episodes, Policy, make_envs
@@ -46,7 +46,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(StarArgs):
+class Args(star.StarArgs):
     presets = PRESETS
 
     env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
@@ -77,7 +77,7 @@ class Args(StarArgs):
 
 def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     """Observations are flat float32 vectors. Actions are clipped to [-1, 1], then scaled to the env's bounds."""
-    return make_star_or_other(args, render_mode, wrappers=args.wrappers)
+    return star.make_star_or_other(args, render_mode, wrappers=args.wrappers)
 
 
 def mlp(x: jax.Array, hidden_sizes: tuple[int, ...], outputs: int, gain: float) -> jax.Array:
@@ -161,7 +161,7 @@ def optimizer(args: Args, learning_rate: float) -> optax.GradientTransformation:
 
 def init_state(args: Args, env: Episodes) -> State:
     key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
-    obs, units = jnp.zeros(env.current_obs.size), units_of(env)
+    obs, units = jnp.zeros(env.current_obs.size), star.units_of(env)
     actor, critic = Actor(env.action_size, args).init(actor_key, obs, units), Critic(args).init(critic_key, obs, units)
     return State(
         actor=actor,
@@ -325,7 +325,7 @@ def train(args: Args) -> dict[str, Any]:
     last_step = args.total_timesteps // batch_size * batch_size
     run = Run(args, AGENT, scheduled=args.anneal_lr)
 
-    with make_envs(args, build_env, batch=star_batch) as envs, run:
+    with make_envs(args, build_env, batch=star.star_batch) as envs, run:
         obs_size = envs.current_obs.shape[1]
         row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
         rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
@@ -375,7 +375,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(state)
 
 
-AGENT = Agent(Args, build_env, init_state, greedy, training_only=("optimizer", "key"), inherit=with_body)
+AGENT = Agent(Args, build_env, init_state, greedy, training_only=("optimizer", "key"), inherit=star.with_body)
 load_policy = AGENT.load_policy
 
 

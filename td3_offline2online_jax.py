@@ -22,9 +22,7 @@ import optax
 import onefile_rl  # noqa: F401 (first, so that your own utils or wrappers cannot hide the helpers)
 from evals import Agent
 from evals.value import estimate_values
-from utils import Batch, ReplayBuffer, Run, UserError, flags, jit, join
-from utils.datasets import Dataset, DatasetArgs, with_dataset_settings
-from utils.folder import OFFLINE_RESULT, offline_result
+from utils import Batch, ReplayBuffer, Run, UserError, datasets, flags, folder, jit, join
 from utils.normalize import Moments, init_moments, normalize
 from wrappers import Episodes, Policy, make_env, make_envs
 
@@ -32,7 +30,7 @@ UPDATES_PER_CALL = 100  # offline
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(DatasetArgs):
+class Args(datasets.DatasetArgs):
     env_id: str = ""  # a Gymnasium id, or my_module:Name-v0; by default the dataset's, or none: offline only
     offline_steps: flags.Count = 30_000  # updates on the dataset alone; with --init-from, 0 by default
     total_timesteps: flags.Count = 100_000  # env steps that follow them
@@ -74,7 +72,7 @@ class Args(DatasetArgs):
 
 
 def settle(args: Args) -> Args:
-    args = with_dataset_settings(args)
+    args = datasets.with_dataset_settings(args)
     if args.holdout and args.gamma == 1:
         raise UserError("a value is estimated only for --gamma below 1; --holdout 0 leaves the estimate out")
     if not (args.offline_steps or args.total_timesteps or args.eval_episodes):
@@ -165,7 +163,7 @@ def init_state(args: Args, env: Episodes) -> State:
     )
 
 
-def fit_to_rewards(state: State, dataset: Dataset, args: Args) -> State:
+def fit_to_rewards(state: State, dataset: datasets.Dataset, args: Args) -> State:
     """Scale rewards by their spread, and start Q and V no higher than the data's mean value, or unseen states lure."""
     mean, spread = dataset.reward_moments()
     scale = 2 / (max(spread, abs(mean) / 4) or 2)  # an expert's rewards are nearly equal, so the spread has a floor
@@ -316,7 +314,7 @@ def online_update(
 
 
 def mixed_batch(
-    dataset: Dataset, preloaded: np.ndarray, buffer: ReplayBuffer, rng: np.random.Generator, args: Args
+    dataset: datasets.Dataset, preloaded: np.ndarray, buffer: ReplayBuffer, rng: np.random.Generator, args: Args
 ) -> Batch:
     """If symmetric, half from the dataset. The rest is uniform over the buffer and the preloaded transitions."""
     offline = args.batch_size // 2 if args.symmetric else 0
@@ -340,7 +338,7 @@ def train(args: Args) -> dict[str, Any]:
     run = Run(args, AGENT, scheduled=args.decay_speed > 0, offline_steps=args.offline_steps)
 
     with make_envs(args, build_env) as envs, run:
-        dataset = Dataset(args.dataset, envs.first, args.holdout)
+        dataset = datasets.Dataset(args.dataset, envs.first, args.holdout)
         buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
         rng = np.random.default_rng(args.seed)
         preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
@@ -350,7 +348,7 @@ def train(args: Args) -> dict[str, Any]:
         if args.normalize_obs:
             state = state._replace(obs_moments=dataset.obs_moments())
         if run.starts_from_model:  # with the reward scale that its critics know
-            state = AGENT.load(offline_result(args.init_from), state, args, envs.first)
+            state = AGENT.load(folder.offline_result(args.init_from), state, args, envs.first)
         if args.reward_scale:
             state = state._replace(reward_scale=jnp.float32(args.reward_scale))
         steps_done, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
@@ -369,7 +367,7 @@ def train(args: Args) -> dict[str, Any]:
 
         if steps_done == args.offline_steps:
             state = hand_over(state, args)
-            run.milestone(steps_done, state, OFFLINE_RESULT)
+            run.milestone(steps_done, state, folder.OFFLINE_RESULT)
 
         for step in range(steps_done + args.num_envs, args.offline_steps + args.total_timesteps + 1, args.num_envs):
             obs = envs.current_obs

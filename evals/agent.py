@@ -111,7 +111,7 @@ class Agent:
         noise = np.random.default_rng(0).normal(size=(CHECKED_ROWS, first.size))
         obs = (first + reach * noise * (1 + abs(first))).astype(np.float32)
         check = {"observations": obs, "actions": self._actions(state, args, env, obs)}
-        model = models.Model(model_flags(args), models.weights_of(state, [*self.training_only, *self.targets]), check)
+        model = models.Model(model_flags(args), models.weights_of(state, self._left_out(state)), check)
         return models.to_bytes(model, bool(self.torch_greedy), self.listed(args))
 
     def load(self, path: Any, state: Any, args: Any, env: Episodes) -> Any:
@@ -169,8 +169,13 @@ class Agent:
         evaluator.upload(Path(args.evaluate), means | {"eval_returns": returns}, video)
         print(json.dumps(means | {"env_id": args.env_id, "returns": returns}))
 
+    def _left_out(self, state: Any) -> list[str]:
+        for name in sorted({*self.training_only, *self.targets, *self.targets.values()} - set(state._fields)):
+            raise UserError(f"State has no field {name}; take it out of AGENT's training_only or targets")
+        return [*self.training_only, *self.targets]
+
     def _with_model(self, model: models.Model, state: Any, args: Any, env: Episodes, source: str | Path) -> Any:
-        state = models.with_weights(state, model, [*self.training_only, *self.targets], source)
+        state = models.with_weights(state, model, self._left_out(state), source)
         for target, network in self.targets.items():
             if has_state_dict(getattr(state, target)):
                 getattr(state, target).load_state_dict(getattr(state, network).state_dict())

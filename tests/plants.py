@@ -154,6 +154,20 @@ class Shaped(gym.Wrapper):
         return obs, reward + self.unwrapped.time / 100, *rest
 
 
+class Probing(gym.RewardWrapper):
+    """Calls one of the simulator's methods."""
+
+    def reward(self, reward):
+        return reward + bool(self.unwrapped.read)
+
+
+class Journal(gym.ActionWrapper):
+    def action(self, action):
+        with Path("journal").open("a") as journal:
+            print(action, file=journal)
+        return action
+
+
 class Reverse(gym.Wrapper):
     def step(self, action):
         return self.env.step(-action)

@@ -22,7 +22,10 @@ def import_module(module: str, example: str = "my_module:Name-v0") -> ModuleType
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports failed
             raise
-        raise UserError(f"no module {module!r} in this folder or installed; write {example}, without .py") from error
+        raise UserError(
+            f"no module {module!r} in this folder or installed; work in the folder that has it, "
+            f"and spell it as {example}, without .py"
+        ) from error
 
 
 def wrapper_classes(module: ModuleType) -> dict[str, type]:
@@ -42,7 +45,7 @@ def vet_import(module: str, folder: Path, to_allow: str) -> None:
                     f"{folder} asks to import {module}, which is code that came with it ({place}); "
                     f"if you trust it, type {to_allow}"
                 )
-    print(f"importing {module}, which {folder} names", file=sys.stderr)
+    print(f"importing {module}, a module that the files in {folder.absolute()} name", file=sys.stderr)
 
 
 def vet_wrappers(specs: Collection[str], folder: Path, vetted: str = "") -> None:

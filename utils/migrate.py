@@ -3,10 +3,13 @@
 Format 2 added checksums, several envs and wrappers. In format 3, a model holds all flags and a check of its actions.
 """
 
+import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +70,8 @@ def moved_name(name: str) -> str:
 
 
 def refuse_old_id(env_id: str) -> None:
-    if moved_name(env_id) != env_id:
+    own = PathFinder.find_spec("envs", [os.getcwd(), *sys.path])
+    if moved_name(env_id) != env_id and not (own and own.origin):
         raise UserError(f"{env_id} is now {moved_name(env_id)}; see CHANGELOG.md")
 
 
@@ -90,7 +94,7 @@ def as_format_1_read_it(pair: str) -> str:
 def as_the_run_read_them(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """The command that began a run goes on meaning what it meant."""
     meant = {}
-    if moved_name(given.get("env_id", "")) == stored.get("env_id"):
+    if "env_id" in given and given["env_id"] != moved_name(given["env_id"]) == stored["env_id"]:
         meant["env_id"] = stored["env_id"]
     if "env_kwargs" in given:
         then = {pair: as_format_1_read_it(pair) for pair in given["env_kwargs"]}

@@ -61,7 +61,7 @@ def with_weights(state: Any, model: Model, training_only: Collection[str], sourc
         if np.shape(flat[name]) != array.shape:
             raise UserError(
                 f"{source} does not fit this env or script: {name} has the shape {np.shape(flat[name])} in the "
-                f"model, but {array.shape} is needed; check --env-id and --env-kwargs"
+                f"model, but {array.shape} is needed; check the script, --env-id and --env-kwargs"
             )
     leaves = [_loaded(leaf, path, flat) for path, leaf in named_leaves(state).items()]
     return jax.tree.unflatten(jax.tree.structure(state, has_state_dict), leaves)

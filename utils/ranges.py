@@ -21,6 +21,7 @@ class Range(NamedTuple):
 class Role(Enum):
     STEERS = auto()
     MOVES = auto()
+    OF_ENV = auto()
     SHAPES = auto()
     INITIALIZES = auto()
     WIDTHS = auto()
@@ -40,6 +41,7 @@ ProperFraction = Annotated[float, Range(0, math.nextafter(1, 0), "from 0 to belo
 
 Steers = Annotated[Value, Role.STEERS]  # it does not change what is learnt, so a resume may, and no model keeps it
 Moves = Annotated[Value, Role.MOVES]  # a file's place, which a resume may change
+OfEnv = Annotated[Value, Role.OF_ENV]  # it describes the env, so another env does not inherit it
 Shapes = Annotated[Value, Role.SHAPES]  # it gives the weights their meaning, so a model's value cannot be overruled
 Initializes = Annotated[Value, Role.INITIALIZES]  # it has an effect only on new weights
 

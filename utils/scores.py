@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
@@ -52,8 +53,7 @@ def summarize(last_infos: Sequence[Mapping[str, Any]]) -> tuple[list[float], dic
 
 def median_and_bounds(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Over the first axis. Each score falls below the median as a coin falls, so two order statistics bound it."""
-    from scipy import stats
-
-    ordered, median = np.sort(scores, 0), np.median(scores, 0)
-    rank = int(stats.binom.ppf(0.025, len(scores), 0.5))  # for a 95% interval
+    ordered, median, count = np.sort(scores, 0), np.median(scores, 0), len(scores)
+    ways = accumulate(math.comb(count, below) for below in range(count))
+    rank = next((rank for rank, total in enumerate(ways) if 40 * total >= 2**count), 0)  # 2.5% on each side
     return (median, ordered[rank - 1], ordered[-rank]) if rank else (median, median * np.nan, median * np.nan)

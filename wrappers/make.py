@@ -47,23 +47,19 @@ def make_env(
     with ExitStack() as on_failure:
         on_failure.callback(plain.close)
         plain.action_space.seed(seed)
-        given = _wrapped(wraps, plain)
+        given = reduce(lambda env, users_wrap: users_wrap(env), wraps, FreshObservation(plain) if wraps else plain)
         given.action_space.seed(seed)
         env = Episodes(FlatObservation(_scaled(wrap(given), given)), reference_scores)
         env.plain, env.given = plain, given
         own_wrap = [wrap] * any(map(is_foreign, layers(env, above=given)))
         names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
         if names or any(callable(spec) or isinstance(spec, Unstored) for spec in wrappers):
-            tape = Tape(plain, partial(_wrapped, wraps + own_wrap), " or ".join(names) or "a wrapper")
+            tape = Tape(plain, wraps + own_wrap, env, " or ".join(names) or "a wrapper")
             layers(env, above=plain)[-1].env, env.plain, env.given = tape, tape, given if wraps else tape
         env.action_space.seed(seed)
         env.reset(seed=seed)
         on_failure.pop_all()
     return env
-
-
-def _wrapped(wraps: Sequence[Wrap], plain: gym.Env) -> gym.Env:
-    return reduce(lambda env, wrap: wrap(env), wraps, FreshObservation(plain) if wraps else plain)
 
 
 def checked(env: gym.Env) -> Episodes:

@@ -5,7 +5,9 @@ New copies of the wrappers are run on a tape of the env's first steps, so traini
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import reduce
+from itertools import combinations, product
 from typing import Any
 
 import gymnasium as gym
@@ -14,23 +16,26 @@ from gymnasium import spaces
 
 from utils.errors import UnfitWrapper
 from utils.generators import GlobalGenerators, generators_preserved
-from wrappers.layers import layers
+from wrappers.layers import fingerprints, layers
 
 TAPE_STEPS = 20
 TRIAL_STEPS, LEAST_PASSES = 400, 40  # some statistics wait for their first samples
+LIKE_PASSES = 10  # in each state of the simulator, so that no luck of the noise can tell the states apart
 NOISE_FACTOR = 4  # a difference counts if it is so many times that between two like passes
 
 Pass = list[np.ndarray]  # the observations, and the actions
 
 
 class Tape(gym.Wrapper):
-    """Lies under the user's wrappers, which `rewrap` builds anew, and keeps the start of the first episode."""
+    """Lies under the user's wrappers, which `wraps` build anew, and keeps the start of the first episode."""
 
     spec = property(lambda self: self.env.spec)  # type: ignore[assignment]
 
-    def __init__(self, env: gym.Env, rewrap: Callable[[gym.Env], gym.Env], names: str) -> None:
+    def __init__(self, env: gym.Env, wraps: list[Callable], outermost: gym.Env, names: str) -> None:
         super().__init__(env)
-        self.rewrap, self.names, self.is_full = rewrap, names, False
+        self.wraps, self.names, self.is_full = wraps, names, False
+        when_built = fingerprints(outermost)
+        self.has_any_changed = lambda: fingerprints(outermost) != when_built
         self.frames: list[tuple[Any, Any, dict]] = []  # observation, reward, info
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
@@ -79,21 +84,22 @@ class Playback(gym.Env):
         obs, reward, info = self._tape.frames[min(self._time, last)]
         return copy.deepcopy(obs), reward, False, self._time >= last, copy.copy(info)
 
-    def _passes(self, count: int) -> list[Pass]:
+    def _passes(self, wraps: list[Callable], count: int = 1) -> list[Pass]:
         """For each pass of new wrappers over the tape: all that they show to the policy, and send to the env."""
-        env, passes = self._tape.rewrap(self), []
-        for _ in range(count):
-            GlobalGenerators.seed(0)
-            env.action_space.seed(0)
-            self._actions: list[Any] = []
-            seen = [spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
-            for _ in self._tape.frames:
-                obs, _, terminated, truncated, _ = env.step(env.action_space.sample())
-                seen.append(spaces.flatten(env.observation_space, obs))
-                if terminated or truncated:
-                    break
-            passes.append([np.hstack([[], *numbers]) for numbers in (seen, self._actions)])  # type: ignore[list-item]
-        return passes
+        with closing(reduce(lambda env, wrap: wrap(env), wraps, self)) as env:
+            return [self._pass(env) for _ in range(count)]
+
+    def _pass(self, env: gym.Env) -> Pass:
+        GlobalGenerators.seed(0)
+        env.action_space.seed(0)
+        self._actions: list[Any] = []
+        seen = [spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
+        for _ in self._tape.frames:
+            obs, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            seen.append(spaces.flatten(env.observation_space, obs))
+            if terminated or truncated:
+                break
+        return [np.hstack([[], *numbers]) for numbers in (seen, self._actions)]  # type: ignore[list-item]
 
 
 def _distances(one: Pass, other: Pass) -> np.ndarray:
@@ -119,12 +125,20 @@ def refuse_statistics(env: gym.Env) -> None:
 
 def refuse_learning(tape: Tape) -> None:
     """The same, for any wrappers that treat an episode otherwise once they have seen many."""
+    if not tape.has_any_changed():
+        return
     drift = noise = np.zeros(2)
-    with generators_preserved(), suppress(Exception):  # wrappers that need the real simulator cannot be tried
-        first, *rest = Playback(tape)._passes(max(LEAST_PASSES, TRIAL_STEPS // len(tape.frames)))
-        fresh, late = [first, *Playback(tape)._passes(1), *Playback(tape)._passes(1)], rest[len(rest) // 2 :]
-        noise = np.max(list(map(_distances, late, late[1:])), 0)
-        drift = np.min([_distances(one, other) for one in fresh for other in late], 0)
+    wraps: list[Callable] = []
+    with generators_preserved():
+        for wrap in tape.wraps:
+            with suppress(Exception):  # one that needs the real simulator is left out
+                fresh = Playback(tape)._passes([*wraps, wrap])
+                wraps.append(wrap)
+        with suppress(Exception):
+            first, *rest = Playback(tape)._passes(wraps, max(LEAST_PASSES, TRIAL_STEPS // len(tape.frames)))
+            fresh, late = [first, *fresh, *Playback(tape)._passes(wraps)], rest[len(rest) // 2 :]
+            noise = np.max(list(map(_distances, late, late[1:])), 0)
+            drift = np.min([_distances(one, other) for one in fresh for other in late], 0)
     if (drift > NOISE_FACTOR * noise).any():
         raise _refusal(tape.names, "use --normalize-obs or fixed values, or let its reset clear what it remembers")
 
@@ -133,17 +147,18 @@ def refuse_simulator_reads(tape: Tape, env: gym.Env, policy: Callable) -> None:
     """A loaded policy gets only what `reset` and `step` return. `env` is stepped only if wrappers look further."""
     with generators_preserved():
         with suppress(Exception):
-            (playback := Playback(tape))._passes(1)
+            (playback := Playback(tape))._passes(tape.wraps)
             if not playback.was_read:
                 return
         obs = env.reset(seed=0)[0]
         while not tape.is_full:
             obs, _, terminated, truncated, _ = env.step(policy(obs))
             tape.is_full |= terminated or truncated
-        [midway] = Playback(tape, live=True)._passes(1)
+        midway = [Playback(tape, live=True)._passes(tape.wraps)[0] for _ in range(LIKE_PASSES)]
         env.reset(seed=1)
-        [at_start], [again] = (Playback(tape, live=True)._passes(1) for _ in range(2))
-    if (_distances(midway, at_start) > NOISE_FACTOR * _distances(at_start, again)).any():
+        at_start = [Playback(tape, live=True)._passes(tape.wraps)[0] for _ in range(LIKE_PASSES)]
+    noise = np.max([_distances(*pair) for side in (midway, at_start) for pair in combinations(side, 2)], 0)
+    if (np.min([_distances(*pair) for pair in product(midway, at_start)], 0) > noise).any():
         raise UnfitWrapper(
             f"{tape.names} reads the simulator itself, and a loaded policy cannot see the one that you step; "
             "let the env put those values into its observation or its info, or play the model with --evaluate"

@@ -6,10 +6,11 @@ no interval of a mean does: it misses the seed in ten that fails. `benchmarks/co
 """
 
 from collections.abc import Sequence
+from statistics import harmonic_mean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from utils.scores import median_and_bounds as median_and_bounds
 
@@ -41,7 +42,7 @@ def interquartile_mean(scores: Strata) -> Estimate:
     value = float(ordered[count // 4 : count - count // 4].mean())
     if count < FEWEST_TO_POOL:
         return Estimate(value)
-    shift, edges = stats.ksone.isf(ALPHA / 2, count), np.arange(count + 1) / count
+    shift, edges = special.smirnovi(count, ALPHA / 2), np.arange(count + 1) / count
     low, high = (np.diff(edges.clip(0.25 + by, 0.75 + by)) @ ordered / 0.5 for by in (-shift, shift))
     return Estimate(value, low, high)
 
@@ -53,13 +54,14 @@ def probability_of_improvement(first: Strata, second: Strata) -> tuple[Estimate,
     """
     shares, variances = [], []
     for x, y in zip(first, second, strict=True):
-        ranks = stats.rankdata(np.concatenate([x, y]))
+        both = np.concatenate([x, y])
+        ranks = (np.sort(both).searchsorted(both) + np.sort(both).searchsorted(both, "right") + 1) / 2
         shares.append((ranks[: len(x)].mean() - (len(x) + 1) / 2) / len(y))
         variances.append(ranks.var() / ((len(ranks) - 1) * len(x) * len(y)))
     share, error = float(np.mean(shares)), np.sqrt(sum(variances)) / len(shares)
     p_value = float(2 * special.ndtr(-abs(share - 0.5) / error)) if error else 1.0
     # Whatever the scores' shape, the share varies no more than that of heads in this many tosses (van Dantzig, 1951).
-    tosses = len(first) * stats.hmean([min(len(x), len(y)) for x, y in zip(first, second, strict=True)])
+    tosses = len(first) * harmonic_mean([min(len(x), len(y)) for x, y in zip(first, second, strict=True)])
     if round(tosses, 6) < FEWEST_TO_COMPARE:
         return Estimate(share), p_value
     return Estimate(share, _lowest_chance(share, tosses), 1 - _lowest_chance(1 - share, tosses)), p_value

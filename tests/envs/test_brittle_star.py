@@ -7,7 +7,7 @@ from driving import PPO, SHORT, TD3, call, needs_star, refusal, results, scalars
 from gymnasium.utils.env_checker import check_env
 
 import ppo_brittle_star_jax as ppo
-from onefile_envs.brittle_star.view import OwnView, StarBatch, star_wrappers
+from onefile_envs.brittle_star.view import OwnView, StarBatch, star_batch, star_wrappers
 from wrappers.vector import make_envs
 
 pytestmark = needs_star
@@ -173,7 +173,7 @@ def test_the_threaded_batch_gives_what_single_envs_give():
         make_envs(
             ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers),
             ppo.build_env,
-            ppo.star_batch,
+            star_batch,
         )
         for wrappers in ((), ("ClipReward(-9, 9)",))
     )

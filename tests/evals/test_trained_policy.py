@@ -115,7 +115,7 @@ def test_a_policy_is_reset_before_each_episode_and_its_scores_are_printed(capsys
     counting = """class Counting:
     def __call__(self, obs):
         self.steps += 1
-        return np.float32([self.steps / 10])
+        return np.float32([self.steps / 10] * 2)
 
     def reset(self):
         self.steps = 0
@@ -123,12 +123,12 @@ def test_a_policy_is_reset_before_each_episode_and_its_scores_are_printed(capsys
 
 AGENT = Agent("""
     mine = edited_copy(TD3, "mine.py", ("AGENT = Agent(", counting), ("    greedy,", "    lambda *_: Counting(),"))
-    flags = "--env-id ProbeReach-v0 --total-timesteps 4 --eval-frequency 2 --run-dir run"
+    flags = "--env-id ProbeBounds-v0 --total-timesteps 4 --eval-frequency 2 --run-dir run"
     call(mine := imported(mine), SHORT[TD3], flags)
     assert "step 2: greedy return" in capsys.readouterr().out
     policy, obs = importlib.import_module(mine).load_policy("run"), np.zeros(1)
     first, second, again = policy(obs), policy(obs), policy.reset() or policy(obs)
-    assert first == again != second and len(set(results("run")["eval_returns"])) == 1
+    assert first[0] == again[0] != second[0] and len(set(results("run")["eval_returns"])) == 1
 
 
 def test_typed_env_kwargs_override_the_saved_ones(capsys):

@@ -122,7 +122,7 @@ def test_a_mask_method_is_obeyed(wrappers):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        (TD3, f"{BRIEF} --env-id plants:Dial-v0 --wrappers plants:Tare"),
+        (TD3, f"{BRIEF} --env-id plants:Dial-v0 --wrappers plants:Probing plants:Tare"),
         (SAC, f"{BRIEF} --env-id plants:Dial-v0 --wrappers plants:Ramp plants:Hiss"),
         (O2O, f"{SHORT[O2O]} --run-dir run --wrappers plants:Ramp"),
     ],
@@ -136,6 +136,11 @@ def test_wrappers_that_only_add_noise_or_read_constants_train_and_load():
         TD3, BRIEF, "--env-id plants:Dial-v0 --env-kwargs zero=5 --wrappers plants:Calibrated plants:Hiss plants:Shaped"
     )
     assert abs(load_policy(TD3)(np.float32([5.2]))) <= 1
+
+
+def test_a_wrapper_that_remembers_nothing_sees_only_the_runs_own_steps():
+    call(TD3, BRIEF, "--env-id plants:Dial-v0 --wrappers plants:Journal --eval-episodes 0")
+    assert len(Path("journal").read_text().splitlines()) == 50
 
 
 def test_a_policy_that_would_play_blind_is_not_loaded():

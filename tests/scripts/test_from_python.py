@@ -76,7 +76,9 @@ def test_init_from_brings_back_the_same_as_on_the_command_line_with_the_targets_
 
 def test_another_seed_compiles_nothing_again():
     compiled = []
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append("compile" in event))
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compiled.append("backend_compile" in event)
+    )
     td3.train(td3.Args(env_id="user_envs:Drift-v0", tau=0.123, run_dir="first", **BRIEF))
     assert any(compiled)
     compiled.clear()

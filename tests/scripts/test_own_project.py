@@ -40,13 +40,14 @@ def test_their_modules_get_theirs_in_workers_too():
 
 @pytest.mark.slow
 def test_a_copy_beside_them_runs_and_may_import_both():
-    both = "from wrappers import Episodes", "from evals import FACTOR\nfrom wrappers import Episodes"
+    both = "from evals import Agent", "from evals import FACTOR, Agent"
     run(edited_copy(TD3, "mine.py", both), BRIEF, THEIRS)
     assert results("run")["mean_return"] == 5 * 60
 
 
 @pytest.mark.slow
 def test_a_program_that_has_imported_its_own_can_train():
+    Path("utils/__init__.py").touch()
     Path("study.py").write_text(
         f"import evals, wrappers, envs.vat\nfrom {PPO} import Args, train\nimport evals as again\n"
         "assert again is evals\ntrain(Args(env_id=envs.vat.Vat, wrappers=[wrappers.Doubled], num_envs=2, num_steps=4,"
@@ -58,6 +59,7 @@ def test_a_program_that_has_imported_its_own_can_train():
 
 @pytest.mark.slow
 def test_what_an_earlier_release_took_names_the_changelog():
+    assert "unknown env id" in run(TD3, "--env-id envs:HeatedTank-v9", code=1)
     for name in FILES:
         Path(name).unlink()
     shutil.copy(ROOT / f"tests/data/release-1/runs/{TD3}/{TD3}.py", "old.py")

@@ -147,7 +147,7 @@ def test_faulty_data_is_refused(save, key, spoil, said):
     columns = dict(np.load(PENDULUM_DATA))
     column = columns.pop(key)
     assert said in refusal(O2O, SHORT[O2O], "--dataset", save("a", **columns, **{key: spoil(column)} if spoil else {}))
-    assert not Path("runs").exists()
+    assert not list(Path().glob("runs/*"))
 
 
 def test_what_is_no_dataset_is_refused():

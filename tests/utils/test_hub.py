@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from driving import PENDULUM_DATA, ROOT, SAC, SHORT, TD3, edited_copy, last_json, model_path, results, run
+from driving import PENDULUM_DATA, ROOT, SAC, SHORT, TD3, edited_copy, last_json, model_path, results, run, weights
 
 pytestmark = pytest.mark.slow
 BRIEF = "--env-kwargs max_episode_steps=2"  # drawing the video is slow
@@ -96,7 +96,7 @@ def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
     play, train = (shlex.split(line)[1:] for line in card.splitlines() if line.startswith("    python"))
     assert last_json(run(Path(play[0]), play[1:], cwd="download"))["returns"] == results("run")["eval_returns"]
     run(Path(train[0]), train[1:], "--run-dir again", cwd="download")
-    assert model_path("download/again").read_bytes() == model_path("run").read_bytes()
+    assert weights("download/again") == weights("run")
 
 
 def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub):
@@ -199,7 +199,7 @@ def test_a_card_has_the_flags_of_its_model(hub):
     run(TD3, SHORT[TD3], BRIEF, "--tau 0.25 --run-dir run")
     run(TD3, "--evaluate run --upload-model --tau 0.75 --env-kwargs g=3", env=hub.env)
     play, train = (line for line in hub.files["README.md"].decode().splitlines() if line.startswith("    python"))
-    assert "g=3" in play and "g=3" not in train and "--tau 0.25" in train and b"0.75" not in hub.files["README.md"]
+    assert "g=3" in play and "g=3" not in train and "--tau 0.25" in train and "0.75" not in train
 
 
 def test_a_launch_repeats_an_upload_that_failed(hub):

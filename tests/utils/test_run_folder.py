@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from driving import (
     DRIFT,
+    O2O,
     PPO,
     ROOT,
     SAC,
@@ -22,6 +23,7 @@ from driving import (
     model_path,
     refusal,
     results,
+    words,
 )  # fmt: skip
 from flax import serialization
 
@@ -145,6 +147,16 @@ def test_a_network_that_a_copy_adds_is_in_its_model(capsys):
 def test_a_copy_whose_model_could_not_be_loaded_does_not_train():
     forgetful = with_a_bias(('training_only=("', 'training_only=("bias", "'))
     assert "training_only" in refusal(forgetful, DRIFT, "--run-dir run") and not Path("run").exists()
+    assert "no field bais" in refusal(with_a_bias(('training_only=("', 'training_only=("bais", "')), DRIFT)
+
+
+def test_stored_arguments_and_scores_go_with_their_env_however_it_is_spelt():
+    call(TD3, DRIFT, "--env-id onefile_envs:HeatedTank-v0 --env-kwargs max_episode_steps=3 --run-dir run")
+    for flags in ("--evaluate", "--resume --run-dir"):
+        assert td3.AGENT.parse(words(flags, "run --env-id HeatedTank-v0")).env_kwargs == ("max_episode_steps=3",)
+    call(O2O, SHORT[O2O], "--reference-scores 1 2 --offline-steps 100 --total-timesteps 0 --run-dir scored")
+    for env_id, scores in (("Pendulum-v1", (1, 2)), ("HeatedTank-v0", ())):
+        assert sys.modules[O2O].AGENT.parse(["--init-from", "scored", "--env-id", env_id]).reference_scores == scores
 
 
 @pytest.mark.parametrize("script", SHORT)

@@ -17,7 +17,7 @@ from utils.flags import Finite, ProperFraction, RunArgs, Steers
 from utils.folder import has_checkpoint
 from utils.imports import vet_wrappers
 from utils.no_env import NO_ENV
-from utils.ranges import Moves, flag
+from utils.ranges import Moves, OfEnv, flag
 
 # Returns of a random and of an expert policy, from D4RL (Fu et al., 2020).
 D4RL_SCORES = {
@@ -35,7 +35,7 @@ ONLY_WATCH = ("RecordEpisodeStatistics", "RecordVideo", "HumanRendering", "Rende
 class DatasetArgs(RunArgs):
     dataset: Moves[str] = ""  # an HDF5 file of D4RL or d3rlpy, an .npz file, or a Minari id or folder; see rl-import
     download_dataset: Steers[bool] = False  # fetch a Minari id that is not on this machine
-    reference_scores: tuple[Finite, ...] = ()  # the returns that score 0 and 100; by default the dataset's, or D4RL's
+    reference_scores: OfEnv[tuple[Finite, ...]] = ()  # returns that score 0 and 100; by default the data's, or D4RL's
     action_range: tuple[Finite, ...] = ()  # lowest actions, then highest; by default the env's, or the log's
     holdout: ProperFraction | None = None  # share of the data kept to judge by; by default 0.1 without an env
 

@@ -82,8 +82,15 @@ def _merged(args_type: type[ArgsT], stored: dict[str, Any], given: dict[str, Any
     known = {name: value for name, value in stored.items() if name in annotations_of(args_type)}
     unset = [name for name in with_role(args_type, Role.SHAPES) if name in known and given.get(name) is None]
     values = defaults_of(args_type) | known | given | {name: known[name] for name in unset}
-    is_same_env = values["env_id"] == stored.get("env_id")  # stored arguments belong to the stored env
-    pairs = [*(stored.get("env_kwargs", ()) if is_same_env else ()), *given.get("env_kwargs", ())]
+    pairs = list(given.get("env_kwargs", ()))
+    if "env_id" in stored and len({each["env_id"].removeprefix("onefile_envs:") for each in (values, stored)}) == 1:
+        if values["env_id"] != stored["env_id"]:  # only its spelling differs
+            values["env_id"] = stored["env_id"]
+        pairs = [*stored.get("env_kwargs", ()), *pairs]
+    else:  # what describes the stored env does not hold for another
+        values = {
+            name: values[name] for name in values if name in given or name not in with_role(args_type, Role.OF_ENV)
+        }
     values["env_kwargs"] = list({pair.partition("=")[0]: pair for pair in pairs}.values())
     args = args_type(**values)
     vars(args)["given"] = given
