@@ -68,6 +68,8 @@ def test_a_finished_run_is_extended_and_starts_another(name):
     parent, child = (json.loads(Path(path, "config.json").read_text())["args"] for path in (run_dir, "child"))
     assert results(run_dir)["total_timesteps"] == 384 and results("child")["global_step"] == 16
     assert parent["normalize_obs"] == child["normalize_obs"] == (name != "td3_tank")
+    if name == "td3_fast":
+        assert np.load("child/checkpoint.npz")["state/value_limit"] > 100
 
 
 def test_the_best_model_and_the_offline_result_load():

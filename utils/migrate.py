@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from utils.archive import CHECKPOINT, FORMAT_VERSION, RESULTS, checksum, model_in, named_leaves
+from utils.archive import CHECKPOINT, FORMAT_VERSION, RESULTS, checksum, model_in, named_leaves, open_archive
 from utils.env_arguments import literal, parse_pairs
 from utils.errors import UserError, warn
 from utils.events import first_flags, read_curve
@@ -133,6 +133,9 @@ def model(stored: dict[str, Any], run_config: dict[str, Any] | None, run_dir: Pa
         former, weights = _flax_weights(settings, _in_order(stored["1"] if has_settings else stored))
         if has_settings and stored.get("2"):
             weights["return_moments" if former is PPO_MODEL else "return_stats"] = stored["2"]
+    if run_config and run_config["args"].get("clip_target"):  # only the checkpoint held the targets' limit
+        with suppress(UserError), open_archive(run_dir / CHECKPOINT) as (read, _):
+            weights["value_limit"] = read("state/value_limit")
     version = settings.pop("format_version", 1)
     settings = former | _flags(settings, version) | (run_config["args"] if run_config else {})
 

@@ -51,7 +51,7 @@ def make_env(
         given.action_space.seed(seed)
         env = Episodes(FlatObservation(_scaled(wrap(given), given)), reference_scores)
         env.plain, env.given = plain, given
-        own_wrap = [wrap] * any(map(is_foreign, layers(env, above=given)))
+        own_wrap = [wrap] if any(map(is_foreign, layers(env, above=given))) else []
         names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
         if names or any(callable(spec) or isinstance(spec, Unstored) for spec in wrappers):
             tape = Tape(plain, wraps + own_wrap, env, " or ".join(names) or "a wrapper")

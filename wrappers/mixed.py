@@ -126,8 +126,10 @@ class ActionRow(gym.ActionWrapper):
         own = [str(box.low.size) for path, box in self.boxes.items() if path in self.owned]
         words = [f"a choice of {size}" for size in self.layout.parts if self.has_choices]
         words = words if len(words) < 2 else [f"{len(words)} choices, of {', '.join(map(str, self.layout.parts))}"]
-        words += [f"parameters for each value ({', '.join(own)})"] * bool(own)
-        words += [f"{shared} number(s)" + " that all choices share" * self.has_choices] * bool(shared)
+        if own:
+            words.append(f"parameters for each value ({', '.join(own)})")
+        if shared:
+            words.append(f"{shared} number(s) that all choices share" if self.has_choices else f"{shared} number(s)")
         return f"actions: {'; '.join(words)}"
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:

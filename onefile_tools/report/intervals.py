@@ -16,7 +16,7 @@ from utils.scores import median_and_bounds as median_and_bounds
 
 ALPHA = 0.05
 FEWEST_RUNS = 6  # for the interval of a median: five seeds all fall on one side of it 6% of the time
-FEWEST_TO_POOL = 28  # for that of an interquartile mean: with fewer, the band reaches past the last run
+FEWEST_TO_POOL = 30  # for that of an interquartile mean: with fewer, the band reaches past the last run
 FEWEST_TO_COMPARE = 3  # for that of a probability of improvement
 
 Strata = Sequence[np.ndarray]
@@ -36,13 +36,13 @@ def median(scores: np.ndarray) -> Estimate:
 
 
 def interquartile_mean(scores: Strata) -> Estimate:
-    """The mean of the middle half. The ends are the same for the edges of Kolmogorov's band around the distribution."""
+    """The mean of the middle half. The ends are that at the edges of Dvoretzky, Kiefer and Wolfowitz's band."""
     ordered = np.sort(np.concatenate(scores))
     count = len(ordered)
     value = float(ordered[count // 4 : count - count // 4].mean())
     if count < FEWEST_TO_POOL:
         return Estimate(value)
-    shift, edges = special.smirnovi(count, ALPHA / 2), np.arange(count + 1) / count
+    shift, edges = np.sqrt(np.log(2 / ALPHA) / (2 * count)), np.arange(count + 1) / count
     low, high = (np.diff(edges.clip(0.25 + by, 0.75 + by)) @ ordered / 0.5 for by in (-shift, shift))
     return Estimate(value, low, high)
 

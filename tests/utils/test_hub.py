@@ -15,6 +15,7 @@ from driving import PENDULUM_DATA, ROOT, SAC, SHORT, TD3, edited_copy, last_json
 
 pytestmark = pytest.mark.slow
 BRIEF = "--env-kwargs max_episode_steps=2"  # drawing the video is slow
+UNFILMED = "--env-id plants:Dial-v0 --hidden-sizes 8 --total-timesteps 110"  # it has no picture
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -101,7 +102,7 @@ def test_the_upload_holds_all_that_is_needed_to_play_the_model(script, hub):
 
 def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub):
     hub.refuses = True
-    flags = SHORT[TD3], BRIEF, "--upload-model --hf-entity team --run-dir run"
+    flags = SHORT[TD3], UNFILMED, "--upload-model --hf-entity team --run-dir run"
     said = run(TD3, *flags, env=hub.env, code=1).splitlines()[-1]
     assert "storage is full" in said and results("run")
     hub.refuses = False
@@ -118,10 +119,10 @@ def test_a_missing_login_is_reported_before_training(hub):
 
 def test_variants_get_a_repository_each_and_a_repeat_replaces_its_own(hub):
     for run_dir, tau in (("a", 0.1), ("b", 0.2), ("a2", 0.1), ("b2", 0.2)):
-        run(TD3, SHORT[TD3], BRIEF, f"--upload-model --tau {tau} --run-dir {run_dir}", env=hub.env)
+        run(TD3, SHORT[TD3], UNFILMED, f"--upload-model --tau {tau} --run-dir {run_dir}", env=hub.env)
     run(TD3, "--evaluate b2 --upload-model", env=hub.env)
     plain, other = hub.repos
-    assert plain == f"lab/Pendulum-v1-{TD3}-seed1" and other.startswith(f"{plain}-")
+    assert plain == f"lab/plants-Dial-v0-{TD3}-seed1" and other.startswith(f"{plain}-")
     for files, run_dir in zip(hub.repos.values(), ("a2", "b2"), strict=True):
         assert json.loads(files["config.json"]) == json.loads(Path(run_dir, "config.json").read_text())
         assert [name for name in files if "events" in name] == [log.name for log in Path(run_dir).glob("events.*")]
@@ -129,7 +130,7 @@ def test_variants_get_a_repository_each_and_a_repeat_replaces_its_own(hub):
 
 def test_a_rate_limit_on_the_login_check_stops_no_run(hub):
     hub.whoami_status = 429
-    assert "did not confirm" in run(TD3, SHORT[TD3], BRIEF, "--upload-model --run-dir run", env=hub.env)
+    assert "did not confirm" in run(TD3, SHORT[TD3], UNFILMED, "--upload-model --run-dir run", env=hub.env)
     assert hub.files[model_path("run").name] == model_path("run").read_bytes()
 
 
@@ -151,7 +152,7 @@ def test_a_token_that_cannot_upload_is_refused_before_training(token, status, sa
 
 
 def test_nothing_stored_tracks_or_uploads(hub):
-    run(TD3, SHORT[TD3], BRIEF, "--upload-model --track --run-dir run", env=hub.env)
+    run(TD3, SHORT[TD3], UNFILMED, "--upload-model --track --run-dir run", env=hub.env)
     uploaded, tracked = dict(hub.files), list(Path("wandb").glob("offline-run*"))
     run(TD3, "--resume --run-dir run --total-timesteps 310", env=hub.env)
     assert results("run")["global_step"] == 310 and hub.files == uploaded
@@ -166,7 +167,7 @@ def test_the_printed_resume_command_carries_the_upload(hub):
 
 
 def test_a_public_upload_is_announced_and_a_private_one_never_joins_it(hub):
-    said = run(TD3, SHORT[TD3], BRIEF, "--upload-model --hf-public --run-dir run", env=hub.env)
+    said = run(TD3, SHORT[TD3], UNFILMED, BRIEF, "--upload-model --hf-public --run-dir run", env=hub.env)
     assert "anyone" in said.partition("training in")[0] and "max_episode_steps" in said.partition("training in")[0]
     run(TD3, "--evaluate run --upload-model", env=hub.env)
     assert list(hub.private.values()) == [False, True] and all(hub.repos.values())
@@ -196,17 +197,17 @@ def test_a_script_with_an_absolute_path_is_refused_before_training(hub):
 
 
 def test_a_card_has_the_flags_of_its_model(hub):
-    run(TD3, SHORT[TD3], BRIEF, "--tau 0.25 --run-dir run")
-    run(TD3, "--evaluate run --upload-model --tau 0.75 --env-kwargs g=3", env=hub.env)
+    run(TD3, SHORT[TD3], UNFILMED, "--tau 0.25 --run-dir run")
+    run(TD3, "--evaluate run --upload-model --tau 0.75 --env-kwargs zero=3", env=hub.env)
     play, train = (line for line in hub.files["README.md"].decode().splitlines() if line.startswith("    python"))
-    assert "g=3" in play and "g=3" not in train and "--tau 0.25" in train and "0.75" not in train
+    assert "zero=3" in play and "zero=3" not in train and "--tau 0.25" in train and "0.75" not in train
 
 
 def test_a_launch_repeats_an_upload_that_failed(hub):
     hub.refuses, launcher = True, Path("launch.py")
     launcher.write_text("from onefile_tools.launch import main\nmain()")
-    flags = ROOT / f"{TD3}.py", "--seeds 1 --out runs --", SHORT[TD3].partition("-v1")[2], BRIEF, "--upload-model"
-    flags = flags[0], "--env-ids Pendulum-v1", *flags[1:]
+    flags = ROOT / f"{TD3}.py", "--seeds 1 --out runs --", "--hidden-sizes 8 --total-timesteps 9 --upload-model"
+    flags = flags[0], "--env-ids plants:Dial-v0", *flags[1:]
     run(launcher, *flags, env=hub.env, code=1, cold=True)
     hub.refuses = False
     run(launcher, *flags, env=hub.env, cold=True)

@@ -147,7 +147,7 @@ def test_a_network_that_a_copy_adds_is_in_its_model(capsys):
 def test_a_copy_whose_model_could_not_be_loaded_does_not_train():
     forgetful = with_a_bias(('training_only=("', 'training_only=("bias", "'))
     assert "training_only" in refusal(forgetful, DRIFT, "--run-dir run") and not Path("run").exists()
-    assert "no field bais" in refusal(with_a_bias(('training_only=("', 'training_only=("bais", "')), DRIFT)
+    assert "no field offset" in refusal(with_a_bias(('training_only=("', 'training_only=("offset", "')), DRIFT)
 
 
 def test_stored_arguments_and_scores_go_with_their_env_however_it_is_spelt():

@@ -119,6 +119,7 @@ def test_every_sweep_runs_its_script(path):
     if "init_from" in sweep["parameters"]:
         run(script, SHORT[script], "--run-dir", sweep["parameters"]["init_from"]["value"])
         shorter = ""
+    Path("brief.py").write_text(f"import evals.value, {script}\nevals.value.UPDATES = 10\n{script}.main()")
     fewer = "--offline-steps 100" * ("offline_steps" in sweep["parameters"])
     for end, bound in ((0, "min"), (-1, "max")):
         choices = {
@@ -127,7 +128,7 @@ def test_every_sweep_runs_its_script(path):
         parameters = {name: values[end] for name, values in choices.items()}
         variables, arguments = agent(bound, parameters)
         run(
-            script,
+            Path("brief.py"),
             shorter,
             arguments,
             "--eval-episodes 1 --total-timesteps 128",

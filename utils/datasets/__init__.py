@@ -83,7 +83,7 @@ class Dataset:
 
     def __str__(self) -> str:
         returns, usable = self.returns, len(self._all_rows)
-        held = f", {usable - len(self):,} of them held out" * (usable > len(self))
+        held = f", {usable - len(self):,} of them held out" if usable > len(self) else ""
         return (
             f"dataset: {len(returns):,} episodes, {self.steps:,} transitions ({usable:,} usable{held}), "
             f"return {returns.mean():.1f} ± {returns.std():.1f}, from {returns.min():.1f} to {returns.max():.1f}"
@@ -169,7 +169,8 @@ class Dataset:
                     row, entry = np.argwhere(~sound)[0]
                     value = "NaN" if np.isnan(block[row, entry]) else block[row, entry]
                     place = _place(start + row, columns["padding"].ravel() if "padding" in columns else None)
-                    raise UserError(f"{where} holds {value} in {place}" + "; a flag is 0 or 1" * is_flag)
+                    rule = "; a flag is 0 or 1" if is_flag else ""
+                    raise UserError(f"{where} holds {value} in {place}{rule}")
         return columns
 
     def _rescale_actions(self, box: Any, padding: np.ndarray | None) -> None:

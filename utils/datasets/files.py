@@ -190,7 +190,7 @@ def _present(source: str, file: Mapping[str, Any], doubts: list[str], verbatim: 
             names[key] = found[0]
     if missing := [key for key in REQUIRED if key not in names]:
         has = ", ".join(list(file)[:12])
-        unclear = ". A done may be a time-out, so save the true ends as terminals" * ("dones" in names)
+        unclear = ". A done may be a time-out, so save the true ends as terminals" if "dones" in names else ""
         raise UserError(f"the dataset {source} lacks {', '.join(missing)}; it has {has}{unclear}")
     has_ends = len(names.keys() & set(ENDINGS)) > 1
     lacking = {"timeouts": "trunc|time.?out|termin"} if not has_ends else {}

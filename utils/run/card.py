@@ -41,6 +41,7 @@ class Card:
         other = {key: value for key, value in played.items() if value != settings.get(key, value)}
         own_folder = repo_id.partition("/")[2]
         play = ["python", self.script, "--evaluate", self.model, *_words({"env_id": env_id} | other)]
+        train = ["python", self.script, *_words(trained)]
         sections = [
             f"---\n{header.to_yaml()}\n---",
             f"# {markdown_text(name)} on {markdown_text(env_id)}",
@@ -50,7 +51,7 @@ class Card:
             "Absolute paths are cut to their last name." if settings != self.settings else "",
             "## Play it",
             _code(["hf", "download", repo_id, "--local-dir", own_folder], ["cd", own_folder], play),
-            *(["## Train it again", _code(["python", self.script, *_words(trained)])] * self.can_be_repeated),
+            f"## Train it again\n\n{_code(train)}" if self.can_be_repeated else "",
             "## Settings",
             markdown_table(settings),
         ]

@@ -58,7 +58,8 @@ class StopSignals:
     def _watch(self) -> None:
         waited = 0.0
         while not self.released.wait(POLL_SECONDS):
-            waited += POLL_SECONDS * bool(self.received)
+            if self.received:
+                waited += POLL_SECONDS
             if waited >= PATIENCE_SECONDS:
                 self.is_overdue = True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)  # only a signal ends a wait

@@ -68,7 +68,7 @@ class Tracker:
     def _was_stopped_on_purpose(self) -> bool:
         # An agent passes such a stop on as a bare SIGTERM, like a preemption, and usually before wandb has told us.
         in_doubt = self.signals.received == signal.SIGTERM and not self.run.offline
-        return self.stopped_on_purpose.wait(STOP_POLL_SECONDS * in_doubt)
+        return self.stopped_on_purpose.wait(STOP_POLL_SECONDS if in_doubt else 0)
 
     @contextmanager
     def _survived(self) -> Iterator[None]:
