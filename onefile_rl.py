@@ -21,17 +21,21 @@ __path__ = [str(Path(__file__).parent)]
 _plain_import = builtins.__import__
 
 
+def _is_ours(place: str) -> bool:
+    return Path(place, "onefile_envs").is_dir()
+
+
 class UsersFirst:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in HELPERS:
             return None
-        places = [place for place in (os.getcwd(), *sys.path) if not Path(place, "onefile_envs").is_dir()]
-        spec = PathFinder.find_spec(name, places)
-        if spec and not spec.origin:  # a folder without __init__.py counts only where the user works
-            homes = os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))
-            spec = PathFinder.find_spec(name, [home for home in homes if not Path(home, "onefile_envs").is_dir()])
-        return spec
+        homes = os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))
+        # Away from where the user works, a folder without __init__.py gives way to ours, if Python would find ours.
+        found = PathFinder.find_spec(name, [place for place in (homes[0], *sys.path) if not _is_ours(place)])
+        if found and not found.origin and any(map(_is_ours, sys.path)):
+            return PathFinder.find_spec(name, [home for home in homes if not _is_ours(home)])
+        return found
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0) -> Any:

@@ -92,7 +92,9 @@ def framed(record: bytes) -> bytes:
 
 def records(path: Path) -> Iterator[bytes]:
     """Up to the first that is damaged or incomplete."""
-    content, start = path.read_bytes(), 0
+    content, start = b"", 0
+    with suppress(FileNotFoundError):  # a run that resumes just now deletes what it logged since its checkpoint
+        content = path.read_bytes()
     while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
         record = content[start + 12 : end]
         if framed(record) != content[start : end + 4]:
