@@ -90,6 +90,7 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
         reference_scores=args.reference_scores,
         wrappers=args.wrappers,
         action_range=args.action_range,
+        columns=args.columns,
     )
 
 
@@ -338,7 +339,7 @@ def train(args: Args) -> dict[str, Any]:
     run = Run(args, AGENT, scheduled=args.decay_speed > 0, offline_steps=args.offline_steps)
 
     with make_envs(args, build_env) as envs, run:
-        dataset = datasets.Dataset(args.dataset, envs.first, args.holdout)
+        dataset = datasets.Dataset(args.dataset, envs.first, args.holdout, args.unit_actions, args.interleaved)
         buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
         rng = np.random.default_rng(args.seed)
         preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)

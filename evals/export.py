@@ -2,12 +2,14 @@
 
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from functools import reduce
 from itertools import takewhile
 from operator import getitem
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -15,15 +17,16 @@ import numpy as np
 from gymnasium import spaces
 
 from utils import folder
+from utils.columns import LogColumns, names_in
 from utils.errors import UserError, require_extra, writing
 from utils.no_env import LoggedSpaces
 from wrappers import Episodes, Policy
 from wrappers.layers import layers
 from wrappers.mixed import MASK, ActionMask
-from wrappers.spaces import FreshObservation, flatten, leaves, names_in
+from wrappers.spaces import FreshObservation, flatten, leaves
 from wrappers.unwrap import MappedPolicy
 
-INPUT, OPSET = "observations", 18
+INPUT, OPSET, IR_VERSION = "observations", 18, 8  # the oldest format that has this opset, for devices' runtimes
 TRIALS = 500  # observations on which the file is compared with the policy
 TOLERANCE, SHARE_OF_TIES = 1e-4, 0.005  # at a tie between two choices, rounding decides
 
@@ -47,7 +50,8 @@ def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None, 
             f"these wrappers change observations or actions, and cannot go into the graph: {', '.join(outside)}. "
             "For a file that needs them around it, add --export-without-wrappers"
         )
-    batch = np.array([flatten(edge.observation_space, obs) for obs in seen])
+    places = env.flattening.places or slice(None)  # a file from a log keeps its columns' order
+    batch = np.array([flatten(edge.observation_space, obs)[places] for obs in seen])
     reference = MappedPolicy(policy, inside)
     expected = np.array([_flat(edge.action_space, reference(obs)) for obs in seen])
 
@@ -71,8 +75,9 @@ def export(path: Path, env: Episodes, policy: Policy, torch_policy: Any = None, 
         finally:
             logging.disable(logging.NOTSET)
 
-    for key, value in _description(edge, outside).items():
+    for key, value in _description(edge, outside, env.columns).items():
         model.metadata_props.add(key=key, value=json.dumps(value))
+    model.ir_version = IR_VERSION
     content = model.SerializeToString()
     difference = _compare(content, batch, expected)
     with writing(path, "choose another --export"):
@@ -141,6 +146,9 @@ def _from_jax(with_views: Callable, policy: Policy, batch: np.ndarray, outputs: 
     import jax.numpy as jnp
     from jax2onnx import to_onnx
 
+    # jax2onnx imports its examples, and its rules for every library, which takes far longer than converting.
+    for name in {"examples", "equinox", "dm_pix"} - sys.modules.keys():
+        sys.modules.setdefault(f"jax2onnx.plugins.{name}", ModuleType(name))  # no package, so it has no modules
     graph, shape = with_views(policy, jnp), ("batch", batch.shape[1])
     return to_onnx(graph, [shape], model_name="policy", opset=OPSET, input_names=[INPUT], output_names=outputs)
 
@@ -163,9 +171,11 @@ def _from_torch(with_views: Callable, policy: Any, batch: np.ndarray, outputs: l
     return model
 
 
-def _description(edge: gym.Env, outside: list[str]) -> dict[str, Any]:
+def _description(edge: gym.Env, outside: list[str], columns: LogColumns) -> dict[str, Any]:
     own = {
-        key: [] if outside or isinstance(edge, ActionMask) else list(getattr(edge.unwrapped, key, ()))
+        key: []
+        if outside or isinstance(edge, ActionMask)
+        else list(getattr(columns, key) or getattr(edge.unwrapped, key, ()))
         for key in ("observation_names", "action_names")
     }
     named = [(".".join(map(str, ("action", *path))), leaf) for path, leaf in _in_order(edge.action_space)]

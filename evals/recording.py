@@ -86,7 +86,8 @@ class Recording:
                 dataset.storage.update_metadata({"env_module": module})
             if self.args.wrappers:
                 dataset.storage.update_metadata({"wrappers": list(self.args.wrappers)})
-        print(f"recorded {dataset.total_episodes} episodes, {dataset.total_steps} steps, as {self.id} in {self.path}")
+            size = f"{dataset.total_episodes} episodes, {dataset.total_steps} steps"
+        print(f"recorded {size}, as {self.id} in {self.path}")
 
     def _buffer(self, episode: dict[str, list]) -> Any:
         from minari.data_collector import EpisodeBuffer

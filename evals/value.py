@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from utils.buffer import Batch
+from utils.columns import switched
 from utils.datasets import Dataset
 from utils.normalize import normalize
 
@@ -54,14 +55,18 @@ def fit(rows: Batch, next_action: Any, limits: Any, gamma: float, starts: tuple,
     return jnp.clip(q(params, *starts), *limits).mean()
 
 
-def estimate_values(dataset: Dataset, policy: Callable[[np.ndarray], Any], gamma: float) -> dict[str, float]:
-    """The discounted values of `policy`, which takes batches, and of the logging policy, in the rewards' own unit.
+def estimate_values(dataset: Dataset, greedy: Callable[[np.ndarray], Any], gamma: float) -> dict[str, float]:
+    """The discounted values of `greedy`, which takes batches, and of the logging policy, in the rewards' own unit.
 
     They are means over the episodes' starts, or over all logged states if there are few episodes. No seed enters,
     so the runs of a sweep are judged alike. Only a dataset with a part held out is judged.
     """
     if dataset.held_out is None:
         return {}
+
+    def policy(obs: np.ndarray) -> np.ndarray:
+        return switched(greedy(obs), dataset.switches)
+
     rng, moments = np.random.default_rng(0), dataset.obs_moments()
     rows = dataset.take_of_all(rng, MOST_ROWS)
     starts = dataset.obs[dataset.starts[:: 1 + len(dataset.starts) // CHUNK]]

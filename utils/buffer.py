@@ -98,6 +98,9 @@ class ReplayBuffer:
         transition = {name: rows.pop(name) for name in Batch._fields[:5]}
         return Batch(**transition, indices=indices, extra=rows)
 
+    def rewards_at(self, indices: np.ndarray) -> np.ndarray:
+        return self.columns["reward"][indices]
+
     def state_dict(self) -> dict[str, Any]:
         links = {"successor": self.successor[: len(self)], "open_rows": self.open_rows}
         return {"added": self.added, "columns": {name: self[name] for name in self.columns}} | links

@@ -58,6 +58,9 @@ def _flags(flags: dict[str, Any], version: int) -> dict[str, Any]:
         flags["env_kwargs"] = list(map(as_format_1_read_it, flags["env_kwargs"]))
     if "env_id" in flags:
         flags["env_id"] = moved_name(flags["env_id"])
+    if flags.get("env_id") == "NoEnv-v0":  # a log's names were arguments of the env that stood in
+        names = [pair for pair in flags["env_kwargs"] if pair.startswith(("observation_names=", "action_names="))]
+        flags |= parse_pairs(names) | {"env_kwargs": [pair for pair in flags["env_kwargs"] if pair not in names]}
     if isinstance(flags.get("wrappers"), list):  # the script's own view does what those of wrappers.hybrid did
         kept = [spec for spec in flags["wrappers"] if not spec.startswith("wrappers.hybrid:")]
         flags["wrappers"] = [spec.replace("wrappers.goal:", "onefile_envs.published:") for spec in kept]

@@ -1,4 +1,4 @@
-"""Stands in where there is a log and no simulator. It has the log's spaces and names, and cannot step."""
+"""Stands in where there is a log and no simulator. It has the log's spaces, and cannot step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,9 @@ NO_ENV = "NoEnv-v0"
 class LoggedSpaces(gym.Env):
     """Each range is the lowest values, and then the highest."""
 
-    def __init__(
-        self,
-        observation_range: Sequence[float],
-        action_range: Sequence[float],
-        observation_names: Sequence[str] = (),
-        action_names: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, observation_range: Sequence[float], action_range: Sequence[float]) -> None:
         seen, chosen = (np.array(ends, np.float32).reshape(2, -1) for ends in (observation_range, action_range))
         self.observation_space, self.action_space = spaces.Box(seen[0], seen[1]), spaces.Box(chosen[0], chosen[1])
-        self.observation_names, self.action_names = observation_names, action_names
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from utils.archive import has_state_dict
+from utils.columns import LogColumns
 from utils.errors import EnvFault, NotFiniteError, UserError, warn_once
 from utils.generators import GlobalGenerators, set_state, state_of
 from utils.scores import follow_success
@@ -67,6 +68,7 @@ class Episodes(gym.Wrapper):
         self.action_size = math.prod(env.action_space.shape or ())
         self.plain: gym.Env = env  # `make_env` points this at what `gym.make` gave,
         self.given: gym.Env = env  # and this at the same in the user's wrappers
+        self.columns = LogColumns()
         self.generators: AbstractContextManager = nullcontext()  # what the env takes for the global generators
         self.resets, self.is_closed = 0, False
         self.may_draw_globally = any(map(may_draw_globally, layers(env)))  # a swap costs more than a small env's step
@@ -74,10 +76,13 @@ class Episodes(gym.Wrapper):
         self.seeds_every_reset, self.seeds = any(map(is_foreign, layers(env))), np.random.default_rng()
 
     @property
+    def flattening(self) -> FlatObservation:
+        return next(layer for layer in layers(self) if isinstance(layer, FlatObservation))
+
+    @property
     def parts(self) -> dict[Any, slice]:
         """Where each entry of a Dict or Tuple observation lies in the flat vector."""
-        flattening = next(layer for layer in layers(self) if isinstance(layer, FlatObservation))
-        return parts_of(flattening.given_space)
+        return parts_of(self.flattening.given_space)
 
     @property
     def action_box(self) -> Any:

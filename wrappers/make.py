@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
+from importlib import metadata
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
 from utils import no_env  # noqa: F401 (registers it)
+from utils.columns import LogColumns
 from utils.env_arguments import Unstored, parse_pairs, parse_wrapper, refuse_lost
 from utils.errors import UserError, warn_once
 from utils.generators import GlobalGenerators
@@ -34,6 +36,7 @@ def make_env(
     reference_scores: Sequence[float] = (),
     wrappers: Sequence[str | Wrap] = (),
     action_range: Sequence[float] = (),
+    columns: LogColumns = LogColumns(),  # noqa: B008 (it cannot change)
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations.
 
@@ -41,7 +44,8 @@ def make_env(
     `action_range`, the lowest actions and then the highest, keeps those to a part of the env's.
     """
     GlobalGenerators.seed(seed)
-    wrap = partial(UnitAction, action_range=action_range) if action_range else wrap
+    if action_range or columns.switches:
+        wrap = partial(UnitAction, action_range=action_range, switches=columns.switches)
     wraps = [find_wrapper(spec) if isinstance(spec, str) else spec for spec in wrappers]
     plain = make_given(env_id, env_kwargs, gym.make, **{"render_mode": render_mode} if render_mode else {})
     with ExitStack() as on_failure:
@@ -49,8 +53,8 @@ def make_env(
         plain.action_space.seed(seed)
         given = reduce(lambda env, users_wrap: users_wrap(env), wraps, FreshObservation(plain) if wraps else plain)
         given.action_space.seed(seed)
-        env = Episodes(FlatObservation(_scaled(wrap(given), given)), reference_scores)
-        env.plain, env.given = plain, given
+        env = Episodes(FlatObservation(_scaled(wrap(given), given), columns.observation_names), reference_scores)
+        env.plain, env.given, env.columns = plain, given, columns
         own_wrap = [wrap] if any(map(is_foreign, layers(env, above=given))) else []
         names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
         if names or any(callable(spec) or isinstance(spec, Unstored) for spec in wrappers):
@@ -141,6 +145,13 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
         if isinstance(error, ImportError):
             raise
         raise UserError(f"cannot make the env {env_id!r}: {error}") from error
+    except AssertionError as error:
+        if not str(error) and "gymnasium_robotics.envs.fetch" in str(getattr(_registered(name), "entry_point", "")):
+            raise UserError(
+                f"Gymnasium-Robotics' Fetch envs do not work on MuJoCo {metadata.version('mujoco')}; "
+                "docs/install.md says how to give them 3.3.7"
+            ) from error
+        raise
     except TypeError as error:
         if "inherit from" in str(error) or "`gym.Env`" in str(error):
             raise UserError(f"the env {env_id} must be a gymnasium.Env; replace `import gym` in its module") from error

@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from utils.columns import entries
 from utils.errors import EnvFault, UserError
-from wrappers.spaces import check_bounded, checked_reset, entries, leaves, parts_of, scaled_in_graph, unit_scaling
+from wrappers.spaces import check_bounded, checked_reset, leaves, parts_of, scaled_in_graph, unit_scaling
 
 MOST_PARTS, MOST_CHOICES = 100, 10_000
 MASK, METHOD = "action_mask", "action_masks"

@@ -1,7 +1,6 @@
 """Wrappers that give every env the same spaces: flat float32 observations, and flat actions in [-1, 1]."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from utils.columns import entries, keys_in, places_of, switched
 from utils.errors import EnvFault, UserError, warn_once
 from wrappers.faults import OLD_RESET
 
@@ -41,10 +41,6 @@ def unit_scaling(box: spaces.Box) -> Callable[[Any], np.ndarray]:
     return scale
 
 
-def entries(space: spaces.Dict | spaces.Tuple) -> dict[Any, gym.Space]:
-    return dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
-
-
 def leaves(space: gym.Space, path: tuple = ()) -> dict[tuple, Any]:
     """Every space within `space` that is no Dict or Tuple, by its keys."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
@@ -68,18 +64,10 @@ def parts_of(space: gym.Space) -> dict[Any, slice]:
     }
 
 
-def names_in(space: gym.Space, name: str, one_hot: bool = True) -> list[str]:
-    """A name for each number of a flattened value."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [each for key, part in entries(space).items() for each in names_in(part, f"{name}.{key}", one_hot)]
-    size = spaces.flatdim(space) if one_hot else math.prod(space.shape or ())
-    return [name] if size == 1 else [f"{name}[{index}]" for index in range(size)]
-
-
 def scaled_in_graph(box: spaces.Box, unit: Any, xp: Any) -> Any:
     """`unit_scaling` for a batch, with `xp` as jax.numpy or torch. Its result is (batch, numbers)."""
     low, high = (xp.asarray(bound.ravel().astype(np.float32)) for bound in (box.low, box.high))
-    value = xp.minimum(xp.maximum((low + high) / 2 + unit * (high - low) / 2, low), high)
+    value = xp.minimum(xp.maximum(low * (1 - unit) / 2 + high * (1 + unit) / 2, low), high)  # exact at both ends
     return value if np.issubdtype(box.dtype, np.floating) else xp.round(value)
 
 
@@ -112,16 +100,23 @@ class FreshObservation(gym.ObservationWrapper):
 
 
 class FlatObservation(gym.ObservationWrapper):
-    """Each observation as a new float32 vector. Discrete parts become one-hot."""
+    """Each observation as a new float32 vector. Discrete parts become one-hot. `names` pick from a Dict."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, names: Sequence[str] = ()) -> None:
         super().__init__(env)
         if not env.observation_space.is_np_flattenable:
             raise UserError(
                 f"the observations {env.observation_space} have no fixed size; wrap the env so that they do"
             )
         self.given_space, self.size = env.observation_space, spaces.flatdim(env.observation_space)
-        self.observation_space = spaces.Box(-np.inf, np.inf, (self.size,), np.float32)
+        keys = keys_in(self.given_space)
+        self.places = places_of(names, keys) if names and keys else None
+        if names and keys and not self.places:
+            raise UserError(
+                f"the log's columns, {', '.join(names)}, are not the env's {', '.join(keys)}; "
+                "give the env's name for each column, in the log's order, as --observation-names"
+            )
+        self.observation_space = spaces.Box(-np.inf, np.inf, (len(self.places or range(self.size)),), np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
@@ -134,7 +129,7 @@ class FlatObservation(gym.ObservationWrapper):
             raise EnvFault(f"the env's observation does not fit its space, {self.given_space}: {error!r}") from error
         if flat.size != self.size:
             raise EnvFault(f"the env gave {flat.size} observed numbers, but its observation_space has {self.size}")
-        return flat
+        return flat[self.places] if self.places else flat
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         """For an export: this layer around a policy for batches. The file's input is flat already."""
@@ -149,7 +144,7 @@ class UnitAction(gym.ActionWrapper):
 
     scales_actions = True
 
-    def __init__(self, env: gym.Env, action_range: Sequence[float] = ()) -> None:
+    def __init__(self, env: gym.Env, action_range: Sequence[float] = (), switches: Sequence[int] = ()) -> None:
         super().__init__(env)
         if not isinstance(env.action_space, spaces.Box):
             raise UserError(
@@ -158,14 +153,17 @@ class UnitAction(gym.ActionWrapper):
             )
         self.box = _part_of(env.action_space, action_range) if action_range else env.action_space
         check_bounded(self.box)
-        self.scale = unit_scaling(self.box)
+        if any(place >= self.box.low.size for place in switches):
+            raise UserError(f"--switches counts from 0, and the env has {self.box.low.size} action(s)")
+        self.scale, self.switches = unit_scaling(self.box), switches
         self.action_space = spaces.Box(-1, 1, (self.box.low.size,), np.float32)
 
     def action(self, action: Any) -> np.ndarray:
-        return self.scale(np.minimum(np.maximum(action, -1), 1))  # np.clip takes longer than a small env's step
+        clipped = np.minimum(np.maximum(action, -1), 1)  # np.clip takes longer than a small env's step
+        return self.scale(switched(clipped, self.switches))
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
-        return lambda obs: scaled_in_graph(self.box, policy(obs), xp)
+        return lambda obs: scaled_in_graph(self.box, switched(policy(obs), self.switches, xp), xp)
 
 
 def _part_of(box: spaces.Box, action_range: Sequence[float]) -> spaces.Box:

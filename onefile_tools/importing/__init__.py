@@ -1,220 +1,211 @@
-"""Turn a table of logged steps, CSV or Parquet, into a Minari dataset that needs no env.
+"""Turn a table of logged steps, CSV, Excel or Parquet, into a Minari dataset that needs no env.
 
-    rl-import plant.csv --id plant/log-v0 --obs water air --action heater --reward reward --time time
+    rl-import plant.csv --id plant/log-v0 --obs level --action pump --time time \\
+        --reward-formula "-abs(next(level) - 50) - 0.1 * pump"
 
 A row holds what was seen, the action then taken, and the reward that followed. The next row of its episode has the
-next observation. A gap in time or a missing value cuts the episode there.
+next observation. A step of another length than the usual, a missing value or a broken line cuts the episode there.
 """
 
 import argparse
+import codecs
+import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from onefile_tools.commands import Parser
+from onefile_tools.importing.cells import plain
+from onefile_tools.importing.formula import Formula
+from onefile_tools.importing.log import Log, Reading, renaming
+from onefile_tools.importing.table import Table
 from utils.datasets.storing import free_path, new_dataset
 from utils.errors import UserError, importing_extra, plain_errors
 
 with importing_extra("offline"):
     import duckdb
-    import h5py
+    from python_calamine import CalamineError
 
-    from onefile_tools.importing.table import Table
-
-LONGEST_STEP = 1.5  # times the median step; a longer one is a gap
+    from onefile_tools.importing.episodes import in_order, steady_steps, write_episodes
 
 
-class Log(NamedTuple):
-    """One row for each of the table's. What is missing is NaN."""
-
-    obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    terminal: np.ndarray | None
-    episode: np.ndarray | None
-    time: np.ndarray | None
-
-
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("rl-import", __doc__)
-    add = parser.add_argument
-    add("table", type=Path, help="a CSV or Parquet file")
+    add, rewards = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+
+    def add_list(flag: str, metavar: str, help: str) -> None:
+        add(flag, nargs="+", action="extend", default=[], type=str.strip, metavar=metavar, help=help)
+
+    add("table", type=Path, help="a CSV, Excel or Parquet file")
     add("--id", required=True, help="the dataset's Minari id, as plant/log-v0")
-    add("--obs", nargs="+", required=True, metavar="COL", help="what the policy sees")
-    add("--action", nargs="+", required=True, metavar="COL", help="what it sets")
-    add("--reward", required=True, metavar="COL", help="what the row's action earned")
+    add("--obs", nargs="+", required=True, metavar="COL", help="what the policy sees; NAME=COL renames a column")
+    add("--action", nargs="+", default=[], metavar="COL", help="what it sets; NAME=COL renames a column")
+    add_list("--switch", "COL", "actions that are on or off")
+    add_list("--continuous", "COL", "actions that may lie between the only two values that the log has")
+    rewards.add_argument("--reward", metavar="COL", help="what the row's action earned")
+    rewards.add_argument(
+        "--reward-formula", metavar="TEXT", help="arithmetic over columns; next(COL) is the next step's"
+    )
     add("--episode", metavar="COL", help="rows with the same value form an episode; by default all rows do")
     add("--terminal", metavar="COL", help="1 or true where nothing more can be earned, as after a failure")
-    add("--time", metavar="COL", help="a date or a number; rows are sorted by it, and a gap cuts the episode")
+    add("--time", nargs="+", default=[], metavar="COL", help="a number or a time, or a date column and a clock column")
     add("--time-format", metavar="FORMAT", help="as '%%d/%%m/%%Y %%H:%%M', where the dates could be read two ways")
+    add_list("--missing", "VALUE", "the logger's marks for a missing value, as -9999, or COL=VALUE for one column")
+    add_list("--not-missing", "VALUE", "true values that lie far outside the rest of their column, spelt likewise")
     for end in ("low", "high"):
         add(f"--action-{end}", nargs="+", type=float, metavar="X", help="one, or one each; by default the data's")
-    add("--encoding", default="utf-8", choices=("utf-8", "utf-16", "latin-1"), help="of a CSV file")
-    return parser.parse_args(argv)
+    add("--decimal", choices=".,", metavar="MARK", help="the decimal mark, . or , where 1,013 could be read two ways")
+    add("--encoding", default="utf-8", help="of a CSV file, as cp1252 or utf-16")
+    add("--sheet", help="of an Excel file; by default the one that has the columns")
+    # argparse would take -abs(x) or -9.9E37 for a flag.
+    args = parser.parse_args([f" {word}" if re.match(r"-(?!h$|-[a-z])", word) else word for word in argv])
+    if len(args.time) > 2:
+        parser.error("--time takes one column, or a date column and a clock column")
+    if not (args.action or args.switch):
+        parser.error("--action or --switch is needed")
+    try:
+        codecs.lookup(args.encoding)
+    except LookupError:
+        parser.error(f"there is no --encoding {args.encoding}")
+    return args
 
 
-def read_log(table: Table, args: argparse.Namespace) -> Log:
-    numbers = [*args.obs, *args.action, args.reward]
-    table.check_commas(numbers)
-    wanted: dict[Any, tuple[str, str]] = {(name, "number"): (table.numbers(name), "FLOAT") for name in numbers}
-    if args.terminal:
-        wanted[args.terminal, "terminal"] = table.flags(args.terminal), "FLOAT"
-    if args.episode:
-        wanted[args.episode, "episode"] = table.labels(args.episode), "DOUBLE"
-    for way, sql in enumerate(table.times(args.time, args.time_format) if args.time else ()):
-        wanted[args.time, way] = sql, "DOUBLE"
-    columns = table.arrays(wanted)
-    if not len(columns[args.reward, "number"]):
-        raise UserError(f"{args.table} has no rows below its header")
-    if (args.time, 1) in columns:
-        times = _way_of_dates(columns.pop((args.time, 0)), month_first := columns.pop((args.time, 1)), args.time)
-        columns[args.time, 0], wanted[args.time, 0] = times, wanted[args.time, int(times is month_first)]
-
-    for (name, kind), column in columns.items():
-        if missing := np.count_nonzero(~np.isfinite(column)):
-            example = table.unreadable(name, wanted[name, kind][0])
-            said = f"the column {table.name(name)} lacks a value in {missing:,} of {len(column):,} rows"
-            said += f", as where it has {example!r}" * (example is not None)
-            if 2 * missing > len(column):
-                raise UserError(said + ("; see --time-format" if kind == 0 else "; it must hold numbers"))
-            print(said)
-    terminal = columns.get((args.terminal, "terminal"))
-    if terminal is not None and len(odd := terminal[np.isfinite(terminal) & (terminal != 0) & (terminal != 1)]):
-        raise UserError(f"the column {args.terminal} has {odd[0]:g}, and --terminal takes 0 or 1, or true or false")
-    obs, action = (np.column_stack([columns[name, "number"] for name in names]) for names in (args.obs, args.action))
-    episode, time = columns.get((args.episode, "episode")), columns.get((args.time, 0))
-    return Log(obs, action, columns[args.reward, "number"], terminal, episode, time)
+def as_in(others: Sequence[str], typed: str) -> str:
+    """The one of `others` that `typed` refers to, by either side of a NAME=COLUMN. Otherwise itself."""
+    known = (other for other in others if plain(typed) in map(plain, (other, *(renaming(other) or ()))))
+    return typed if typed in others else next(known, typed)
 
 
-def _way_of_dates(day_first: np.ndarray, month_first: np.ndarray, name: str) -> np.ndarray:
-    unread = np.isnan(day_first).sum(), np.isnan(month_first).sum()
-    if unread[0] == unread[1] and np.nanmax(day_first - month_first) > np.nanmin(day_first - month_first):
-        raise UserError(
-            f"the dates in the column {name} can be read with the day or the month first; "
-            "give --time-format, as '%d/%m/%Y %H:%M:%S'"
-        )
-    return day_first if unread[0] <= unread[1] else month_first
-
-
-def in_order(log: Log) -> Log:
-    """By episode, as they first appear, and then by time. A row that cannot be placed is left out, as a gap."""
-    keys = [key for key in (log.time, log.episode) if key is not None]
-    if keys and not (placed := np.logical_and.reduce([np.isfinite(key) for key in keys])).all():
-        if log.time is None:
-            raise UserError(f"row {np.argmin(placed) + 1:,} below the header has no episode; fill it in, or add --time")
-        return in_order(Log._make(column if column is None else column[placed] for column in log))
-    if log.episode is not None:
-        starts = np.flatnonzero(np.append(True, log.episode[1:] != log.episode[:-1]))
-        _, first, label = np.unique(log.episode[starts], return_index=True, return_inverse=True)
-        log.episode[:] = np.repeat(first[label], np.diff(starts, append=len(log.episode)))
-    falls = np.zeros(len(log.reward) - 1, bool)
-    for key in keys:
-        falls = (key[1:] < key[:-1]) | ((key[1:] == key[:-1]) & falls)
-    if falls.any():
-        order = np.lexsort(keys)
-        for column in log:
-            if column is not None:
-                column[:] = column[order]
-    return log
-
-
-def cut(log: Log) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's first row, and the row after its last step. Prints the cuts."""
-    ends = np.zeros(len(log.reward), bool) if log.terminal is None else log.terminal == 1
+def following_rows(log: Log, table: Table, ends: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """For each row but the last: is the next one its next step? Also where it is not, by the fault."""
     follows = ~ends[:-1] if log.episode is None else ~ends[:-1] & (log.episode[1:] == log.episode[:-1])
-    if log.time is not None and follows.any():
-        steps = np.diff(log.time)
-        if repeated := np.count_nonzero(follows & (steps == 0)):
+    if log.time is not None:
+        return steady_steps(log.time, follows, log.lines)
+    unplaced = [] if log.episode is None else log.lines[np.isnan(log.episode)]
+    breaks = np.sort(np.concatenate([table.breaks, unplaced]))
+    skips = follows & (np.diff(np.searchsorted(breaks, log.lines)) != 0)
+    return follows & ~skips, {"a line that is no row of its episode": skips}
+
+
+def rewards_by(formula: Formula, log: Log, typed: dict[str, str], ends: np.ndarray, is_step: np.ndarray) -> np.ndarray:
+    def read(name: str, is_next: bool) -> np.ndarray:
+        values = log.numbers[typed[name]]
+        return np.where(ends, values, np.roll(values, -1)) if is_next else values
+
+    is_known = np.logical_and.reduce([np.isfinite(read(*column)) for column in formula.inputs])
+    with np.errstate(over="ignore"):
+        reward = formula(read).astype(np.float32)
+    if (undefined := is_step & is_known & ~np.isfinite(reward)).any():
+        raise UserError(f"--reward-formula gives {reward[undefined][0]} on line {log.lines[undefined][0]:,}")
+    return np.where(is_known, reward, np.nan)
+
+
+def action_space(action: np.ndarray, reading: Reading, args: argparse.Namespace) -> tuple[spaces.Box, list[int]]:
+    """Also the places of the switches."""
+    seen = np.nanmin(action, 0), np.nanmax(action, 0)
+    is_two_valued = (np.isnan(action) | (action == seen[0]) | (action == seen[1])).all(0)
+    has_words = ["word" in reading.columns[typed].first for typed in args.action]
+    is_switch = (np.isin(args.action, args.switch) | has_words) & ~np.isin(args.action, args.continuous)
+    low, high = (np.where(has_words, word, own) for word, own in zip((0, 1), seen, strict=True))
+    for bound, given in ((low, args.action_low), (high, args.action_high)):
+        if given and (
+            len(given) not in (1, len(bound), (~is_switch).sum()) or not np.isfinite(np.float32(given)).all()
+        ):
+            raise UserError(f"--action-low and --action-high take one finite number, or one for each of {len(bound)}")
+        if given:
+            bound[~is_switch] = np.array(given)[~is_switch] if len(given) == len(bound) else given
+    for place, typed in enumerate(args.action):
+        name, lowest, highest = reading.name(typed), seen[0][place], seen[1][place]
+        if is_switch[place] and not is_two_valued[place]:
+            raise UserError(f"the --switch {name} has more than two values, from {lowest:g} to {highest:g}")
+        if is_two_valued[place] and lowest < highest and not is_switch[place] and typed not in args.continuous:
             raise UserError(
-                f"{repeated:,} row(s) have the time of another in their episode; if several machines or runs share the "
-                "table, add --episode. Otherwise remove the repeats, or give finer times, without daylight saving"
+                f"the action {name} is only ever {lowest:g} or {highest:g}; give it as --switch or --continuous"
             )
-        usual = np.median(steps[follows], overwrite_input=True)
-        gaps = follows & (steps > LONGEST_STEP * usual)
-        follows &= ~gaps
-        print(f"a step takes {usual:g} (seconds, or a numeric time's own unit); cuts at a gap in time: {gaps.sum():,}")
-    seen = np.isfinite(log.obs).all(1)
-    whole = seen & np.isfinite(log.action).all(1) & np.isfinite(log.reward)
-    whole &= True if log.terminal is None else np.isfinite(log.terminal)
-    print(f"cuts at a missing value: {np.count_nonzero(~whole & np.append(True, whole[:-1] | ~follows)):,}")
-    is_step = whole & (ends | np.append(follows & seen[1:], False))
-    goes_on = is_step[:-1] & is_step[1:] & follows
-    is_first, is_last = is_step & ~np.append(False, goes_on), is_step & ~np.append(goes_on, False)
-    return np.flatnonzero(is_first), np.flatnonzero(is_last) + 1
-
-
-def action_space(actions: np.ndarray, names: list[str], args: argparse.Namespace) -> spaces.Box:
-    finite = np.isfinite(actions)
-    seen = actions.min(0, where=finite, initial=np.inf), actions.max(0, where=finite, initial=-np.inf)
-    for given in filter(None, (args.action_low, args.action_high)):
-        if len(given) not in (1, len(names)) or not np.isfinite(np.float32(given)).all():
-            raise UserError(f"--action-low and --action-high take one finite number, or one for each of {len(names)}")
-    low, high = (
-        np.full(len(names), given or own, np.float32)
-        for given, own in zip((args.action_low, args.action_high), seen, strict=True)
-    )
-    for name, lowest, highest, start, stop in zip(names, *seen, low, high, strict=True):
-        if lowest < start or highest > stop:
+        if lowest < np.float32(low[place]) or highest > np.float32(high[place]):
             raise UserError(f"{name} runs from {lowest:g} to {highest:g}, past --action-low or --action-high")
-        print(f"action {name}: from {start:g} to {stop:g}")
-    return spaces.Box(low, high)
+        print(
+            f"action {name}: "
+            + ("{:g} or {:g}" if is_switch[place] else "from {:g} to {:g}").format(low[place], high[place])
+        )
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32)), np.flatnonzero(is_switch).tolist()
 
 
-def write_episodes(path: Path, log: Log, starts: np.ndarray, stops: np.ndarray) -> None:
-    """In Minari's layout. Its own writer visits every row in Python, and h5py's upper layer is slow for short ones."""
-    kinds = {kind: h5py.h5t.py_create(kind, logical=True) for kind in map(np.dtype, (np.float32, bool))}
-    whole, scalar = h5py.h5t.NATIVE_INT64, h5py.h5s.create(h5py.h5s.SCALAR)
-    with h5py.File(path, "w", libver="v108") as file:
-        for number, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
-            terminated = log.terminal is not None and bool(log.terminal[stop - 1] == 1)
-            last, obs = np.zeros(stop - start, bool), log.obs[start : stop + (not terminated)]
-            last[-1] = True
-            arrays = {
-                b"observations": np.concatenate([obs, obs[-1:]]) if terminated else obs,
-                b"actions": log.action[start:stop],
-                b"rewards": log.reward[start:stop],
-                b"terminations": last & terminated,
-                b"truncations": last & (not terminated),
-            }
-            group = h5py.h5g.create(file.id, f"episode_{number}".encode())
-            for name, array in arrays.items():
-                stored = h5py.h5d.create(group, name, kinds[array.dtype], h5py.h5s.create_simple(array.shape))
-                stored.write(h5py.h5s.ALL, h5py.h5s.ALL, array, kinds[array.dtype])
-            for name, value in ((b"id", number), (b"total_steps", stop - start)):
-                h5py.h5a.create(group, name, whole, scalar).write(np.array(value, np.int64), whole)
+def account(table: Table, is_step: np.ndarray, is_end: np.ndarray) -> None:
+    """Every line is a step, the row at which an episode is cut, or left out."""
+    left_out = +table.left_out
+    left_out.update({"rows in no step": np.count_nonzero(~is_step & ~is_end)})
+    used, cut = np.count_nonzero(is_step), np.count_nonzero(is_end)
+    if used + cut + left_out.total() != table.lines:
+        raise UserError(f"{table.path} has {table.lines:,} lines, but {used + cut + left_out.total():,} were counted")
+    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in left_out.items() if count)
+    print(
+        f"{table.lines:,} lines = {used:,} used as steps + {cut:,} cut, as an episode's last observation "
+        f"+ {left_out.total():,} left out ({reasons})"
+    )
+    if table.broken:
+        print(f"the first line with too many or too few cells is line {table.broken[0]:,}")
 
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     path = free_path(args.id, "--id")
-    names = [*args.obs, *args.action, args.reward, *filter(None, (args.episode, args.terminal, args.time))]
+    args.switch, args.continuous = (
+        [as_in(args.action, each) for each in kind] for kind in (args.switch, args.continuous)
+    )
+    args.action = list(dict.fromkeys([*args.action, *args.switch, *args.continuous]))
+    formula = Formula(repr(args.reward) if args.reward else args.reward_formula)
+    typed = {name: as_in([*args.obs, *args.action], name) for name, _ in formula.inputs}
     try:
-        table = Table(args.table, names, args.encoding)
-        log = in_order(read_log(table, args))
-    except (duckdb.Error, OSError) as error:
-        cause = str(error).split("Possible")[0].split("The search space")[0]
-        fix = "; see --encoding" * ("unicode" in cause.lower() or "utf" in cause.lower())
-        raise UserError(f"cannot read {args.table} as CSV or Parquet: {cause[:400]}{fix}") from error
-    obs_names, action_names = list(map(table.name, args.obs)), list(map(table.name, args.action))
-    if both := set(obs_names) & set(action_names):
-        raise UserError(f"{both.pop()} is in --obs and in --action, but a policy cannot see what it has yet to choose")
+        reading = Reading(list(dict.fromkeys([*args.obs, *args.action, *typed.values()])), args)
+        log = reading.read()
+    except (duckdb.Error, CalamineError, OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {args.table}: {getattr(error, 'strerror', None) or str(error)[:300]}") from error
+    obs_names, action_names = list(map(reading.name, args.obs)), list(map(reading.name, args.action))
+    for both in (each for each in args.obs if reading.places[each] in map(reading.places.get, args.action)):
+        raise UserError(f"{both} is in --obs and in --action, but a policy cannot see what it has yet to choose")
 
-    print(f"{len(log.reward):,} rows; observations {', '.join(obs_names)}; reward {table.name(args.reward)}")
-    starts, stops = cut(log)
-    if not len(starts):
+    log = log.take(in_order(log.episode, log.time, len(log.lines)))
+    ends = np.zeros(len(log.lines), bool) if log.terminal is None else log.terminal == 1
+    follows, cuts = following_rows(log, reading.table, ends)
+    obs, action = (
+        np.stack([log.numbers[each] for each in kind], 1, dtype=np.float32) for kind in (args.obs, args.action)
+    )
+    is_seen = np.asarray(np.isfinite(obs).all(1))
+    is_step = is_seen & np.isfinite(action).all(1) & (ends | np.append(follows & is_seen[1:], False))
+    is_step &= True if log.terminal is None else np.isfinite(log.terminal)
+    reward = rewards_by(formula, log, typed, ends, is_step)
+    is_step &= np.isfinite(reward)
+    cuts["a missing value"] = follows & ~is_step[:-1] & np.append(True, is_step[:-2] | ~follows[:-1])
+    log.numbers.clear()
+    for fault, places in cuts.items():
+        if places.any():
+            print(f"cuts at {fault}: {places.sum():,}, first after line {log.lines[places.argmax()]:,}")
+    if not is_step.any():
         raise UserError("no row is followed by another of its episode, or is terminal; check --episode and --time")
-    described = {"observation_space": spaces.Box(-np.inf, np.inf, (len(obs_names),), np.float32), "data_format": "hdf5"}
-    described["action_space"] = action_space(log.action, action_names, args)
-    totals = {"total_episodes": len(starts), "total_steps": int((stops - starts).sum())}
-    with new_dataset(args.id, "--id", description="Imported from a table by rl-import", **described) as dataset:
-        write_episodes(path / "data/main_data.hdf5", log, starts, stops)
-        columns = {"observation_names": obs_names, "action_names": action_names, "reward_name": table.name(args.reward)}
-        dataset.storage.update_metadata(totals | columns | {"dataset_size": dataset.storage.get_size()})
-    print(f"wrote {totals['total_episodes']:,} episode(s), {totals['total_steps']:,} steps, as {args.id} in {path}")
+
+    is_reached = np.append(False, is_step[:-1] & ~ends[:-1])  # as the next observation of the step before
+    account(reading.table, is_step, is_reached & ~is_step)
+    is_last = is_step & ~np.append(is_reached[1:] & is_step[1:], False)
+    spans = np.column_stack([np.flatnonzero(is_step & ~is_reached), np.flatnonzero(is_last) + 1])
+    actions, switches = action_space(action, reading, args)
+    notes = {"observation_names": obs_names, "action_names": action_names, "switches": switches}
+    notes |= (
+        {"reward_name": reading.name(typed[args.reward])}
+        if args.reward
+        else {"reward_formula": args.reward_formula.strip()}
+    )
+    totals = {"total_episodes": len(spans), "total_steps": int(is_step.sum())}
+    described = {"observation_space": spaces.Box(-np.inf, np.inf, obs.shape[1:], np.float32), "action_space": actions}
+    with new_dataset(args.id, "--id", description="Imported by rl-import", data_format="hdf5", **described) as dataset:
+        write_episodes(Path(dataset.storage.data_path, "main_data.hdf5"), obs, action, reward, ends, spans)
+        dataset.storage.update_metadata(totals | notes | {"dataset_size": dataset.storage.get_size()})
+    print(f"observations {', '.join(obs_names)}; mean reward {reward[is_step].mean(dtype=np.float64):.4g}")
+    print(f"wrote {len(spans):,} episode(s), {totals['total_steps']:,} steps, as {args.id} in {path}")
 
 
 if __name__ == "__main__":

@@ -1,149 +1,207 @@
-"""Named columns of a CSV or Parquet file, as arrays. DuckDB reads the file; this says what its cells mean."""
+"""A CSV, Excel or Parquet file as the text of its named columns, with an account of every line."""
 
+import csv
 import difflib
 import glob
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
-import duckdb
-import numpy as np
-
+from onefile_tools.importing.cells import HALF_WRITTEN, distance, plain
 from utils.errors import UserError
 
-HEADER_WITHIN = 50  # rows
-ROW_GROUP = 100_000
-CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-YEAR_FIRST = ("%Y/%m/%d", "%Y.%m.%d")
-NAMED_MONTH = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
-DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
-MONTH_FIRST = ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y")
+HEADER_WITHIN, BLOCK, RECENT = 50, 2000, 100  # rows
+LASTING = 10  # lines of one other width, which are then no accident
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean", "minimum", "maximum"}
 
-
-def quoted(text: str, mark: str = "'") -> str:
-    return mark + text.replace(mark, 2 * mark) + mark
-
-
-def _plain(name: object) -> str:
-    return " ".join(str(name).casefold().split())
+Row = Sequence[str]
+Rows = Iterator[tuple[int, Row]]  # with their line numbers
 
 
 class Table:
-    """`names` are the columns that will be asked for. In a CSV file, the header is the row that has most of them."""
+    """`wanted` has the names that each column may go by. The header is the line that has most of those columns."""
 
-    def __init__(self, path: Path, names: list[str], encoding: str) -> None:
-        if not path.is_file():
-            raise UserError(f"there is no file {path}")
-        self.path, self.skipped, self.delimiter = path, 0, ""
-        # By default DuckDB would fetch extensions, and take most of the machine's memory.
-        settings: Any = {"autoinstall_known_extensions": False, "threads": 2}
-        connection, exact = duckdb.connect(config=settings), glob.escape(str(path.absolute()))
-        connection.execute("SET TimeZone = 'UTC'")
+    def __init__(self, path: Path, wanted: Sequence[Sequence[str]], encoding: str, sheet: str | None) -> None:
+        self.path, self.wanted, self.delimiter = path, wanted, ""
+        self.lines = 0
+        self.left_out: Counter[str] = Counter()  # lines that are no row, by the reason
+        self.breaks: list[int] = []  # lines at which rows may be missing
+        self.broken: list[int] = []  # those of them that have too many or too few cells
+        self.recent: deque[Row] = deque(maxlen=RECENT)
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
-        if is_parquet:
-            self.rows = connection.read_parquet(exact)
-            self.header = self.rows.columns
-        else:
-            options = f"{quoted(exact)}, header = false, all_varchar = true, encoding = {quoted(encoding)}"
-            options += ", comment = ''"  # or notes that start with # would cost the rows below them
-            self.delimiter = connection.sql(f"SELECT Delimiter FROM sniff_csv({options})").fetchall()[0][0]
-            self.rows = connection.sql(f"FROM read_csv({options})")
-            top, wanted = self.rows.limit(HEADER_WITHIN).fetchall(), set(map(_plain, names))
-            if not top:
-                raise UserError(f"{path} is empty")
-            header = max(top, key=lambda row: len(wanted.intersection(map(_plain, row))))
-            self.header = [(name or "").strip() for name in header]
-            self.skipped = 1 + sum(any(cell and cell.strip() for cell in row) for row in top[: top.index(header)])
-            filled = [f"nullif(trim({quoted(column, chr(34))}), '')" for column in self.rows.columns]
-            self.rows = self.rows.filter(f"coalesce({', '.join(filled)}) IS NOT NULL")
-        self.places = {name: self._find(name) for name in names}
+        is_workbook = path.suffix.lower() in WORKBOOKS
+        rows = self._parquet() if is_parquet else self._sheet(sheet) if is_workbook else self._csv(encoding)
+        top = list(islice(rows, HEADER_WITHIN))
+        if not top:
+            raise UserError(f"{path} is empty")
+        at = max(range(len(top)), key=lambda at: self._columns_in(top[at][1]))
+        self.left_out["headers and titles"] = at + 1
+        self._take_header(top[at][1])
+        self.names = [top[at][1][place].strip() for place in self.places]  # as the file spells them
+        self.rows = chain(top[at + 1 :], rows)
+        usual = Counter(len(row) for _, row in top[at + 1 :]).most_common(1)
+        # Some programs leave out the blank cells at the end of a line.
+        self.widths |= {width for width, _ in usual if max(self.places) < width < self.width}
 
-    def name(self, typed: str) -> str:
-        """As the file spells it."""
-        return self.header[self.places[typed]]
+    def blocks(self) -> Iterator[tuple[list[int], list[Row]]]:
+        """Some rows' line numbers, and their cells in each wanted column."""
+        lines: list[int] = []
+        picked: list[Row] = []
+        for line, row in self._data():
+            lines.append(line)
+            picked.append(self.pick(row))
+            if len(lines) == BLOCK:
+                yield lines, list(zip(*picked, strict=True))
+                lines, picked = [], []
+        if lines:
+            yield lines, list(zip(*picked, strict=True))
 
-    def numbers(self, name: str) -> str:
-        """SQL for a column of numbers, which is NULL where a cell has none."""
-        cell = f"replace({self._cell(name)}, ',', '.')" if self._is_text(name) else self._cell(name)
-        return f"TRY_CAST({cell} AS DOUBLE)"
-
-    def flags(self, name: str) -> str:
-        return f"coalesce({self.numbers(name)}, TRY_CAST(trim({self._cell(name)}::VARCHAR) AS BOOLEAN)::DOUBLE)"
-
-    def labels(self, name: str) -> str:
-        """Equal labels give equal numbers, which a float holds exactly."""
-        label = f"nullif(trim({self._cell(name)}::VARCHAR), '')"
-        return f"CASE WHEN {label} IS NOT NULL THEN (hash({label}) >> 11)::DOUBLE END"
-
-    def times(self, name: str, spelling: str | None) -> list[str]:
-        """SQL for each way to read a column of times: as its own numbers, or as seconds."""
-        text = f"trim({self._cell(name)}::VARCHAR)"
-        if spelling:
-            return [f"epoch(try_strptime({text}, {quoted(spelling)}))"]
-        readings = [
-            self.numbers(name),
-            f"epoch(TRY_CAST({text} AS TIMESTAMPTZ))",
-            f"epoch(TRY_CAST({text} AS TIME))",
-        ]
-        for dates in (YEAR_FIRST, NAMED_MONTH, DAY_FIRST, MONTH_FIRST):
-            formats = ", ".join(quoted(date + clock) for date in dates for clock in CLOCKS)
-            readings.append(f"epoch(try_strptime({text}, [{formats}]))")
-        # DuckDB would take 01/02/26 for the year 1, and a date with a clock for that clock alone.
-        for place, start in ((1, r"^\d{4}"), (2, r"^\d\d?:"), (3, r"^\d{4}")):
-            readings[place] = f"CASE WHEN regexp_matches({text}, '{start}') THEN {readings[place]} END"
-        read = self._body().limit(1000).aggregate(", ".join(f"count({sql})" for sql in readings)).fetchall()[0]
-        best = [sql for sql, count in zip(readings, read, strict=True) if count == max(read)]
-        return best if best == readings[-2:] else best[:1]
-
-    def check_commas(self, names: list[str]) -> None:
-        """A comma is read as a decimal mark, so refuse a column in which it may stand between thousands."""
-        for name in filter(self._is_text, names):
-            cell = self._cell(name)
-            marked = self._body().filter(f"contains({cell}, ',') AND regexp_full_match(trim({cell}), '[-+\\d.,eE]+')")
-            if not (first := marked.select(cell).limit(1).fetchall()):
+    def _data(self) -> Rows:
+        wider: list[tuple[int, Row]] = []
+        for line, row in self.rows:
+            is_usual = len(row) in self.widths and self.signs.isdisjoint(row) and any(row)
+            if not is_usual and self._is_no_row(line, row):
                 continue
-            thousands = f"regexp_full_match(trim({cell}), '[-+]?[1-9]\\d{{0,2}}(,\\d{{3}})+')"
-            has_points = self._body().filter(f"regexp_matches({cell}, '\\d\\.\\d')").limit(1).fetchall()
-            twice = marked.filter(f"regexp_matches({cell}, ',.*,')").limit(1).fetchall()
-            shown = self.delimiter == ";" or marked.filter(f"NOT {thousands}").limit(1).fetchall()
-            if has_points or twice or not shown:
-                raise UserError(
-                    f"in the column {self.name(name)}, {first[0][0]!r} may have a decimal comma or a mark between "
-                    "thousands; save the numbers without marks between thousands, and with one decimal mark"
-                )
+            is_wider = not is_usual and len(row) not in self.widths and any(row[self.width :])
+            if wider and not (is_wider and len(row) == len(wider[0][1])):
+                self._leave_out_broken(wider)
+            if is_wider:
+                wider.append((line, row))
+                if len(wider) == LASTING:
+                    yield from self._with_new_columns(wider)
+                    wider = []
+            elif len(row) < self.width and len(row) not in self.widths:
+                self._leave_out_broken([(line, row)])
+            else:
+                self.recent.append(row)
+                yield line, row
+        self._leave_out_broken(wider)
 
-    def unreadable(self, name: str, sql: str) -> str | None:
-        """The first cell that is neither empty nor read by `sql`."""
-        text = f"trim({self._cell(name)}::VARCHAR)"
-        found = self._body().filter(f"{sql} IS NULL AND {text} <> ''").select(text).limit(1).fetchall()
-        return found[0][0] if found else None
+    def _is_no_row(self, line: int, row: Row) -> bool:
+        if not any(cell.strip() for cell in row):
+            self.left_out["blank"] += 1
+        elif 2 * self._columns_in(row) > len(self.wanted):
+            self._take_header(row, f" in its header on line {line:,}")
+            self.left_out["headers and titles"] += 1
+            self.breaks.append(line)
+        elif plain(row[0]).rstrip(":") in TOTALS and not (self.recent and self.recent[-1][0].isalpha()):
+            self.left_out["totals"] += 1
+            self.breaks.append(line)
+        else:
+            return False
+        return True
 
-    def arrays(self, columns: dict[Any, tuple[str, str]]) -> dict[Any, np.ndarray]:
-        """Each column is its SQL, and FLOAT or DOUBLE. What is missing is NaN."""
-        casts = [f"coalesce(TRY_CAST({sql} AS {kind}), 'nan'::{kind})" for sql, kind in columns.values()]
-        fetched = self.rows.select(", ".join(f"{cast} AS c{number}" for number, cast in enumerate(casts))).fetchnumpy()
-        return {key: np.asarray(fetched[f"c{number}"])[self.skipped :] for number, key in enumerate(columns)}
+    def _leave_out_broken(self, rows: list[tuple[int, Row]]) -> None:
+        for line, _ in rows:
+            self.left_out["too many or too few cells"] += 1
+            self.breaks.append(line)
+            self.broken.append(line)
+        rows.clear()
 
-    def _body(self) -> Any:
-        """The first rows below the header. They stand for the rest where only a spelling is judged."""
-        return self.rows.limit(ROW_GROUP, self.skipped)
+    def _with_new_columns(self, wider: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
+        """A column that was put in anywhere but at the end would have moved the last one."""
+        before = [row[self.width - 1] for row in self.recent if len(row) >= self.width]
+        stayed, moved = (distance(before, [row[place] for _, row in wider]) for place in (self.width - 1, -1))
+        if not 3 * stayed < moved:
+            raise UserError(
+                f"from line {wider[0][0]:,} on, {self.path} has {len(wider[0][1])} cells a line, and its header has "
+                f"{self.width}; put a header that names them all above that line"
+            )
+        self.widths.add(len(wider[0][1]))
+        return wider
 
-    def _cell(self, name: str) -> str:
-        return quoted(self.rows.columns[self.places[name]], '"')
+    def _columns_in(self, row: Row) -> int:
+        cells = set(map(plain, row))
+        return sum(not cells.isdisjoint(map(plain, names)) for names in self.wanted)
 
-    def _is_text(self, name: str) -> bool:
-        return str(self.rows.types[self.places[name]]) == "VARCHAR"
+    def _take_header(self, header: Row, where: str = "") -> None:
+        self.places = [self._find(names, header, where) for names in self.wanted]
+        self.width = max(place + 1 for place, name in enumerate(header) if name.strip())
+        self.pick, self.widths = itemgetter(*self.places), {self.width, len(header)}
+        # Only a row with one of these cells is looked at closely.
+        words = {*TOTALS, *(f"{word}:" for word in TOTALS), *chain(*self.wanted), *self.pick(header)}
+        self.signs = {spell(word) for word in words for spell in (str, str.lower, str.upper, str.title, str.capitalize)}
+        self.recent.clear()
 
-    def _find(self, name: str) -> int:
-        places = [place for place, known in enumerate(self.header) if known == name]
-        places = places or [place for place, known in enumerate(self.header) if _plain(known) == _plain(name)]
-        if len(places) > 1:
-            raise UserError(f"{self.path} has {len(places)} columns called {name}; rename all but one")
-        if not places:
-            known = {_plain(known): known for known in self.header}
-            nearest = difflib.get_close_matches(_plain(name), known, n=1, cutoff=0.5)
-            fix = f"did you mean {known[nearest[0]]}?" if nearest else f"it has {', '.join(self.header[:20])}"
-            if len(self.header) == 1:
-                fix = "it reads as one column, so some line, such as one of only spaces, has another number of cells"
-            raise UserError(f"{self.path} has no column {name}; {fix}")
-        return places[0]
+    def _find(self, names: Sequence[str], header: Row, where: str) -> int:
+        for name, spell in ((name, spell) for name in names for spell in (str.strip, plain)):
+            places = [place for place, known in enumerate(header) if spell(known) == spell(name)]
+            if len(places) > 1:
+                raise UserError(f"{self.path} has {len(places)} columns called {name}{where}; rename all but one")
+            if places:
+                return places[0]
+        known = {plain(cell): cell.strip() for cell in header}
+        nearest = difflib.get_close_matches(plain(names[-1]), known, n=1, cutoff=0.5)
+        fix = f"did you mean {known[nearest[0]]}?" if nearest else f"it has {', '.join(header[:20])[:300]}"
+        fix = "see --encoding, such as cp1252 or utf-16" if "\\x" in repr(header) else fix
+        raise UserError(f"{self.path} has no column {names[-1]}{where}; {fix}")
+
+    def _csv(self, encoding: str) -> Rows:
+        is_unfinished, line = False, 1
+
+        def text(file: Iterator[str]) -> Iterator[str]:
+            nonlocal is_unfinished
+            for self.lines, line in enumerate(file, 1):
+                is_unfinished = line[-1] not in "\r\n"
+                yield line
+                if is_unfinished:  # or the rest of it, written meanwhile, would be a line of its own
+                    return
+
+        def columns_with(delimiter: str) -> int:
+            return max(map(self._columns_in, csv.reader(top, delimiter=delimiter, skipinitialspace=True)), default=0)
+
+        with self.path.open(encoding=encoding, errors="backslashreplace", newline="") as file:
+            top = list(islice(file, HEADER_WITHIN))
+            self.delimiter = max(",;\t|", key=columns_with)
+            for row in csv.reader(text(chain(top, file)), delimiter=self.delimiter, skipinitialspace=True):
+                if self.lines > line:
+                    if any(
+                        part.count(self.delimiter) >= len(self.wanted) - 1 for part in "".join(row).splitlines()[1:]
+                    ):
+                        raise UserError(f"a quote on line {line:,} of {self.path} takes in the rows below; close it")
+                    self.left_out["further lines of a quoted cell"] += self.lines - line
+                if is_unfinished and row and self._may_be_cut_short(row, top):
+                    row[-1] = HALF_WRITTEN
+                yield line, row
+                line = self.lines + 1
+
+    def _may_be_cut_short(self, row: Row, top: list[str]) -> bool:
+        """For a last line without a line end, which whole files have too."""
+        earlier = self.recent or list(csv.reader(top[-3:-1], delimiter=self.delimiter, skipinitialspace=True))
+        return any(len(other) == len(row) and len(other[-1]) > len(row[-1]) for other in earlier) and self.lines > 2
+
+    def _sheet(self, name: str | None) -> Rows:
+        from python_calamine import CalamineWorkbook
+
+        book = CalamineWorkbook.from_path(self.path)
+        if name is not None and name not in book.sheet_names:
+            raise UserError(f"{self.path} has no sheet {name}; it has {', '.join(book.sheet_names)}")
+        sheets, counts = (
+            {
+                each: book.get_sheet_by_name(each, load_merged_cells=False)
+                for each in ([name] if name else book.sheet_names)
+            },
+            {},
+        )
+        for each, sheet in sheets.items():
+            top = sheet.to_python(nrows=HEADER_WITHIN)
+            counts[each] = max((self._columns_in(list(map(str, row))) for row in top), default=0)
+        if len(fitting := [each for each in counts if counts[each] == len(self.wanted)]) > 1:
+            raise UserError(f"the sheets {' and '.join(fitting)} of {self.path} have these columns; give --sheet")
+        rows = sheets[max(counts, key=counts.__getitem__)].to_python(skip_empty_area=False)
+        self.lines = len(rows)
+        return enumerate((list(map(str, row)) for row in rows), 1)
+
+    def _parquet(self) -> Rows:
+        import duckdb
+
+        # By default DuckDB would fetch extensions, and make a column of a folder that is called year=2024.
+        connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+        connection.execute("SET TimeZone = 'UTC'")
+        file = connection.read_parquet(glob.escape(str(self.path.absolute())), hive_partitioning=False)
+        self.lines, cells = 1 + len(file), connection.execute("SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM file")
+        return enumerate(chain([file.columns], chain.from_iterable(iter(lambda: cells.fetchmany(BLOCK), []))), 1)

@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import minari
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from driving import (
@@ -63,6 +65,8 @@ def tank_log(cut_every=10**9):
 
 
 def metadata(path):
+    onnx.checker.check_model(path)
+    assert onnx.load(path).ir_version == 8
     stored = onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map
     return {key: json.loads(stored[key]) for key in ("observation_names", "action_names", "wrappers_outside")}
 
@@ -110,6 +114,67 @@ def test_from_a_table_to_a_controller_and_on_into_the_env(capsys, monkeypatch):
     call(O2O, "--init-from run --env-id HeatedTank-v0 --total-timesteps 20 --eval-episodes 1 --run-dir online")
     assert scalars("online")["eval/mean_return"] == [(0, pytest.approx(played)), (20, pytest.approx(played))]
     assert "does not lie within the env's actions" in refusal(O2O, "--evaluate run --env-id ProbeTerminal-v0")
+
+
+class Match(gym.Env):
+    """The valve should equal `target`, and the fan be on if that is above 0. The keys are in no alphabetical order."""
+
+    observation_space = gym.spaces.Dict(target=gym.spaces.Box(-1, 1, (1,)), noise=gym.spaces.Box(-1, 1, (1,)))
+    action_space = gym.spaces.Box(np.float32([-1, 0]), np.float32([1, 100]))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = dict(zip(("target", "noise"), np.float32(self.np_random.uniform(-1, 1, (2, 1))), strict=True))
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, -(float(action[0] - self.obs["target"][0]) ** 2), True, False, {"fan": float(action[1])}
+
+
+gym.register("Match-v0", f"{__name__}:Match")
+QUICK = SMALL, "--offline-steps 600 --holdout 0 --run-dir run"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("obs", ["Noise Target", "target noise", "a b"])
+def test_columns_meet_a_dict_by_name_and_a_switch_has_two_values(obs, capsys):
+    target, noise = np.random.default_rng(0).uniform(-1, 1, (2, 300))
+    table = np.c_[noise, target, noise, target, target, np.where(target > 0, 0.7, 0.1), 0 * target]
+    np.savetxt("log.csv", table, delimiter=",", header="Noise,Target,a,b,valve,fan,r", comments="")
+    call("onefile_tools.importing", f"log.csv --id match/log-v0 --obs {obs} --action valve --switch fan --reward r")
+    call(O2O, "--dataset match/log-v0", *QUICK)
+    online = "--init-from run --env-id Match-v0 --total-timesteps 20 --run-dir online"
+    if obs == "a b":
+        assert "--observation-names" in refusal(O2O, "--evaluate run --env-id Match-v0")
+        online += " --observation-names noise target"
+    call(O2O, online)
+    assert results("online")["mean_return"] > -0.02
+    assert {round(value, 5) for _, value in scalars("online")["info/fan"]} == {0.1, 0.7}
+
+    rows = np.float32(np.c_[target, noise] if obs == "target noise" else np.c_[noise, target])
+    for run in ("run", "online"):  # the second file can take the place of the first
+        call(O2O, f"--evaluate {run} --export {run}.onnx")
+        valve, fan = onnxruntime.InferenceSession(f"{run}.onnx").run(None, {"observations": rows})[0].T
+        assert abs(valve - target).mean() < 0.1 and set(fan) == set(np.float32([0.1, 0.7]))
+    named = metadata("online.onnx")
+    assert named["observation_names"] == (
+        ["Target", "Noise"] if "target" in obs else obs.replace("a b", "noise target").split()
+    )
+    assert named["action_names"] == ["valve", "fan"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_a_minari_dataset_of_dicts_keeps_its_keys_without_the_env(capsys):
+    env = minari.DataCollector(gym.make("Match-v0"))
+    for seed in range(100):
+        env.step(np.float32([env.reset(seed=seed)[0]["target"][0], 0]))
+    env.create_dataset("match/expert-v0")
+    call(O2O, "--dataset match/expert-v0 --env-id NoEnv-v0", *QUICK)
+    call(O2O, "--evaluate run --env-id Match-v0 --eval-episodes 10")
+    assert last_json(capsys.readouterr().out)["mean_return"] > -0.02
+    call(O2O, "--evaluate run --export match.onnx")
+    assert sorted(metadata("match.onnx")["observation_names"]) == ["noise", "target"]
 
 
 def test_the_reward_scale_does_not_depend_on_the_cuts(capsys):

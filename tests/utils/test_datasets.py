@@ -3,6 +3,7 @@ import os
 import shutil
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -290,7 +291,7 @@ class DatasetHub(BaseHTTPRequestHandler):
 
 
 @pytest.mark.slow
-def test_a_minari_dataset_is_downloaded_on_request_over_half_a_download(tmp_path):
+def test_a_minari_dataset_is_downloaded_once_for_parallel_runs_over_half_a_download(tmp_path):
     as_minari(*random_episodes(0))
     shutil.copytree("minari", "served")
     os.truncate("minari/test/counter-v0/data/main_data.hdf5", 3000)
@@ -300,10 +301,13 @@ def test_a_minari_dataset_is_downloaded_on_request_over_half_a_download(tmp_path
         server.files["namespace_metadata.json"] = b'{"datasets": ["test/counter-v0"]}'
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
-        env |= {"MINARI_REMOTE": "hf://lab", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "*"}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "*"}
         threading.Thread(target=server.serve_forever).start()
         try:
-            flags = "--dataset test/counter-v0 --download-dataset --offline-steps 1 --total-timesteps 0 --hidden-dims 4"
+            flags = "--dataset hf://lab/test/counter-v0 --offline-steps 1 --total-timesteps 0 --hidden-dims 4"
+            with ThreadPoolExecutor() as pool:
+                printed = list(pool.map(lambda _: run(O2O, flags, "--download-dataset", env=env, cold=True), range(2)))
+            assert all("12 episodes" in each for each in printed) and "".join(printed).count("Downloading test/") == 1
             assert "12 episodes" in run(O2O, flags, env=env)
         finally:
             server.shutdown()

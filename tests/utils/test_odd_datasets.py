@@ -92,6 +92,37 @@ def test_a_run_that_began_on_a_misread_file_resumes_on_the_same_transitions(caps
     assert len(dataset) == len(as_then) and "misread" in capsys.readouterr().err
 
 
+def test_interleaved_rows_that_nothing_shows_are_read_once_the_user_says_so():
+    columns = without(clean(), "next_observations")
+    np.savez("turns.npz", **without(in_turn(columns, EPISODES), "timeouts"))
+    assert (
+        Dataset("turns.npz", make_env("Pendulum-v1", 0), interleaved=EPISODES).fingerprint == read(columns).fingerprint
+    )
+
+
+@pytest.mark.parametrize("lacking", ["", "next_observations"])
+def test_a_vector_envs_reset_steps_are_no_transitions(lacking):
+    envs = gym.make_vec("Pendulum-v1", 1 if lacking else 4, "sync", max_episode_steps=5)
+    envs.action_space.seed(0)
+    obs, rows = envs.reset(seed=0)[0], []
+    for _ in range(60):
+        following, *outcome, _ = envs.step(action := envs.action_space.sample())
+        rows.append((obs, action, following, *outcome))
+        obs = following
+    keys = "observations", "actions", "next_observations", "rewards", "terminals", "timeouts"
+    dataset = read(without(dict(zip(keys, map(np.concatenate, zip(*rows, strict=True)), strict=True)), lacking))
+    assert len(dataset) == (40 if lacking else 200) and dataset.take(np.arange(len(dataset))).reward.max() < 0
+
+
+def test_actions_that_fill_the_unit_range_of_a_wider_env_are_refused_until_the_user_says_what_they_are():
+    columns = clean()
+    np.savez("unit.npz", **columns | {"actions": columns["actions"] / 2})
+    assert "--unit-actions" in refusal(O2O, "--dataset unit.npz --env-id Pendulum-v1")
+    for unit_actions, scale in ((True, 1), (False, 0.5)):
+        dataset = Dataset("unit.npz", make_env("Pendulum-v1", 0), unit_actions=unit_actions)
+        assert dataset.state_dict() and dataset.action == pytest.approx(scale * read(columns).action, abs=1e-5)
+
+
 def test_d3rlpy_2s_layout():
     columns = without(clean(), "next_observations")
     columns["terminals"][LENGTH - 1] = 1

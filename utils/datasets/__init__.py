@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from utils.buffer import Batch
 from utils.datasets.files import BLOCK, ENDINGS, Columns, read_columns
-from utils.datasets.repair import repaired
+from utils.datasets.repair import repaired, without_resets
 from utils.datasets.settings import DatasetArgs as DatasetArgs
 from utils.datasets.settings import with_dataset_settings as with_dataset_settings
 from utils.errors import UserError, warn
@@ -29,16 +30,26 @@ class Dataset:
     fingerprint alone, and refuses to resume if the transitions have changed.
     """
 
-    def __init__(self, source: str, env: Any, holdout: float | None = None) -> None:
-        self.source, self._env, self._holdout = source, env, holdout
+    def __init__(
+        self,
+        source: str,
+        env: Any,
+        holdout: float | None = None,
+        unit_actions: bool | None = None,
+        interleaved: int | None = None,
+    ) -> None:
+        self.source, self._env, self._holdout, self.switches = source, env, holdout, env.columns.switches
+        self._unit_actions, self._interleaved = unit_actions, interleaved
         self._doubts: list[str] = []
-        self._read(verbatim=False)
+        self._read()
 
-    def _read(self, verbatim: bool) -> None:
+    def _read(self, verbatim: bool = False, keep_resets: bool = False) -> None:
         source, env = self.source, self._env
         space = None if isinstance(env.unwrapped, LoggedSpaces) else env.given.observation_space
-        columns = self._checked(read_columns(source, self._doubts, space, verbatim), env)
-        columns = columns if verbatim or "padding" in columns else repaired(columns, source, self._doubts)
+        columns = self._checked(read_columns(source, self._doubts, space, verbatim, env.columns.observation_names), env)
+        if not (verbatim or "padding" in columns):
+            columns = repaired(columns, source, self._doubts, self._interleaved)
+            columns = columns if keep_resets else without_resets(columns, source)
         self.obs, self.action, self.reward = columns["observations"], columns["actions"], columns["rewards"][:, 0]
         self.next_obs = columns.get("next_observations")
         flags = {key: columns.pop(key)[:, 0] > 0 for key in ENDINGS if key in columns}
@@ -55,6 +66,7 @@ class Dataset:
             # A row needs its successor, unless termination hides it. The row after an end is another episode's.
             usable = np.append(~ends[:-1], False) | self.terminated | (self.next_obs is not None)
         self.rows = self._all_rows = np.flatnonzero(usable)
+        self._ends = ends | self.terminated
         self.starts = np.flatnonzero(np.append(True, ends[:-1]) & usable)  # rows of `obs`
         if not len(self):
             raise UserError(f"the dataset {source} has no transition with a next observation or a termination")
@@ -96,6 +108,15 @@ class Dataset:
     def take(self, indices: np.ndarray) -> Batch:
         return self._transitions(self.rows[indices])._replace(indices=indices)
 
+    @cached_property
+    def successor(self) -> np.ndarray:
+        """As a `ReplayBuffer`'s: for each transition, the index of its episode's next one, or -1 if none is sampled."""
+        goes_on = np.append(np.diff(self.rows) == 1, False) & ~self._ends[self.rows]
+        return np.where(goes_on, np.arange(1, len(self) + 1), -1)
+
+    def rewards_at(self, indices: np.ndarray) -> np.ndarray:
+        return self.reward[self.rows[indices]]
+
     def take_of_all(self, rng: np.random.Generator, most: int) -> Batch:
         """Distinct transitions in a random order, held out or not."""
         return self._transitions(rng.choice(self._all_rows, min(most, len(self._all_rows)), replace=False))
@@ -132,8 +153,10 @@ class Dataset:
         self._doubts.clear()
         if saved["fingerprint"] == self.fingerprint:
             return
-        with suppress(UserError):
-            self._read(verbatim=True)
+        for fewer_repairs in ({"keep_resets": True}, {"verbatim": True}):
+            with suppress(UserError):
+                if saved["fingerprint"] != self.fingerprint:
+                    self._read(**fewer_repairs)
         self._doubts.clear()
         if saved["fingerprint"] != self.fingerprint:
             raise UserError(
@@ -176,6 +199,15 @@ class Dataset:
     def _rescale_actions(self, box: Any, padding: np.ndarray | None) -> None:
         low, high = box.low.ravel().astype(np.float64), box.high.ravel().astype(np.float64)
         middle, half_width = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
+        reach = np.maximum(self.action.max(0), -self.action.min(0))
+        fills_unit = reach.max() <= 1 and ((reach > 0.9) & (np.maximum(high, -low) > 1.1)).any()
+        if self._unit_actions:
+            middle, half_width = 0 * middle, np.ones_like(middle)
+        elif fills_unit and self._unit_actions is None and padding is None:  # Minari stores the actions' space
+            self._doubts.append(
+                f"the actions in the dataset {self.source} fill [-1, 1], as in Stable-Baselines3's buffer, but the "
+                f"env's are {box}; give --unit-actions to rescale them, or --no-unit-actions if they are the env's"
+            )
         for start in range(0, len(self.action), BLOCK):
             block = self.action[start : start + BLOCK]
             unit = (block - middle) / half_width
@@ -185,7 +217,8 @@ class Dataset:
                 row, entry = np.argwhere(np.abs(unit) > FURTHEST_ACTION)[0]
                 raise UserError(
                     f"the dataset {self.source} has the action {block[row, entry]:g} in {_place(start + row, padding)}"
-                    f", far outside the env's bounds, {low[entry]:g} to {high[entry]:g}; check --env-id and the units"
+                    f", far outside the env's bounds, {low[entry]:g} to {high[entry]:g}; check --env-id and the units, "
+                    "and see --unit-actions"
                 )
             block[:] = np.clip(unit, -1 + 1e-5, 1 - 1e-5)  # tanh never reaches 1
 

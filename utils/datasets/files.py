@@ -2,23 +2,28 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import psutil
+from filelock import FileLock
 from gymnasium import spaces
 
 from utils import migrate
+from utils.columns import keys_in, places_of
+from utils.datasets.storing import minari_root, put_in_place, staging
 from utils.errors import UserError, require_extra
 from utils.imports import import_module, vet_import, wrapper_classes
 from utils.machine import usable_memory, used_memory
@@ -79,9 +84,12 @@ def open_minari(source: str, download: bool = False, env_module: str = "") -> An
 
     with reading(source), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the env's packages, which making the env reports by name
-        data = data or get_dataset_path(source) / "data"
+        remote, local_id = re.fullmatch(r"(?:(\w+://[^/]+)/)?(.*)", source, re.DOTALL).groups()  # type: ignore[union-attr]
+        data = data or get_dataset_path(local_id) / "data"
         if download and not _is_whole(data) and not path.exists():
-            _download(source, data.parent)
+            with FileLock(get_dataset_path() / ".download.lock"):  # the runs of a launch all start at once
+                if not _is_whole(data):
+                    _download(local_id, remote, data.parent)
         if not data.exists():
             raise UserError(
                 f"{source} is neither a file nor a Minari dataset on this machine; --download-dataset fetches one"
@@ -107,21 +115,18 @@ def _is_whole(data: Path) -> bool:
     return True
 
 
-def _download(dataset_id: str, home: Path) -> None:
-    """Minari skips a dataset whose folder exists. What is there goes only once the new copy is whole."""
+def _download(dataset_id: str, remote: str | None, home: Path) -> None:
+    """No run sees half of it, and what is there goes only once the new copy is whole."""
     import minari
 
-    aside = home.with_name(f".{home.name}.partial")
-    if home.exists():
-        shutil.rmtree(aside, ignore_errors=True)
-        home.rename(aside)
-    try:
-        minari.download_dataset(dataset_id)
-    finally:
-        if aside.exists() and not _is_whole(home / "data"):
-            shutil.rmtree(home, ignore_errors=True)
-            aside.rename(home)
-        shutil.rmtree(aside, ignore_errors=True)
+    # Minari would ask its default remote for the namespace, whichever the id names.
+    with staging(home) as root, patch.dict(os.environ, {"MINARI_REMOTE": remote} if remote else {}):
+        with minari_root(root):
+            minari.download_dataset(dataset_id)
+        if not _is_whole(root / dataset_id / "data"):
+            raise UserError(f"the download of {dataset_id} is damaged; try again")
+        shutil.rmtree(home, ignore_errors=True)
+        put_in_place(root, dataset_id)
 
 
 def import_env_of(data: Path, metadata: Mapping[str, Any], entry_point: object, env_id: str) -> str:
@@ -167,19 +172,32 @@ def _vet_spec(source: str, data: Path, env_module: str) -> None:
 
 
 def read_columns(
-    source: str, doubts: list[str], observation_space: gym.Space | None = None, verbatim: bool = False
+    source: str,
+    doubts: list[str],
+    observation_space: gym.Space | None = None,
+    verbatim: bool = False,
+    names: Sequence[str] = (),
 ) -> Columns:
-    """`observation_space` is the env's own. It sets the order in which nested observations are flattened.
+    """`observation_space` is the env's own. It, or else `names`, sets the order of named observations.
 
     What may be misread joins `doubts`. `verbatim` reads only the keys that have their standard names.
     """
     dataset = open_minari(source)
     with reading(source):
         if dataset is not None:
-            return _read_minari(source, dataset, observation_space or dataset.observation_space)
+            space = observation_space if observation_space and not names else dataset.observation_space
+            columns = _read_minari(source, dataset, space)
+            places = places_of(names, observation_names(dataset))  # other names stand for the columns in their order
+            if places and places != list(range(columns["observations"].shape[1])):
+                columns["observations"] = columns["observations"][:, places]
+            return columns
         with open(source, "rb") as file:
             is_zip = file.read(4) == b"PK\x03\x04"
         return (_read_npz if is_zip else _read_hdf5)(source, doubts, verbatim)
+
+
+def observation_names(dataset: Any) -> list[str]:
+    return dataset.storage.metadata.get("observation_names") or keys_in(dataset.observation_space)
 
 
 def _present(source: str, file: Mapping[str, Any], doubts: list[str], verbatim: bool) -> dict[str, str]:

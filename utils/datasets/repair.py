@@ -9,18 +9,34 @@ MOST_ENVS = 1024
 PROBE = 2000  # rows on which an order is tried
 
 
-def repaired(columns: Columns, source: str, doubts: list[str]) -> Columns:
+def repaired(columns: Columns, source: str, doubts: list[str], envs: int | None) -> Columns:
     """Each column is (rows, width). What is changed is said, and what may be misread joins `doubts`."""
     filled = _filled_rows(columns)
     if unfilled := len(columns["rewards"]) - filled:
         warn_once(f"the dataset {source} ends in {unfilled:,} rows of zeros, as an unfilled buffer; they are left out")
         columns = {key: column[:filled] for key, column in columns.items()}
-    if (envs := _interleaved_envs(columns, source, doubts)) > 1:
+    if (envs := envs or _interleaved_envs(columns, source, doubts)) > 1:
         warn_once(f"the dataset {source} has the rows of {envs} envs in turn; they are sorted by env")
         _sort_by_env(columns, envs)
     if "next_observations" in columns:
         _end_at_breaks(columns)
     return columns
+
+
+def without_resets(columns: Columns, source: str) -> Columns:
+    """A vector env's step after an episode's end only resets it, and pays 0. That is no transition."""
+    ends, obs, pays = _ends(columns), columns["observations"], columns["rewards"][:, 0] != 0
+    after = np.flatnonzero(ends[:-1]) + 1
+    if "next_observations" in columns:  # it starts from the last observation, unless it is another env's first row
+        after = after[(obs[after] == columns["next_observations"][after - 1]).all(1)]
+        are_resets = 2 * len(after) > ends[:-1].sum() and not pays[after].any()
+    else:
+        unpaid = after[~pays[after] & ~ends[after]]
+        after, are_resets = unpaid, 2 * len(unpaid) > max(len(after), 2) and pays.mean() > 0.5
+    if not are_resets:
+        return columns
+    warn_once(f"the dataset {source} has {len(after):,} rows in which a vector env was only reset; they are left out")
+    return {key: np.delete(column, after, axis=0) for key, column in columns.items()}
 
 
 def _ends(columns: Columns) -> np.ndarray:
@@ -61,7 +77,7 @@ def _interleaved_envs(columns: Columns, source: str, doubts: list[str]) -> int:
         return envs
     doubts.append(
         f"in the dataset {source}, a row is far nearer to the one {envs} rows on than to the next, as if they were the "
-        f"steps of {envs} envs in turn; add next_observations, or save one env after another"
+        f"steps of {envs} envs in turn; give --interleaved {envs} if they are, or else --interleaved 1"
     )
     return 1
 

@@ -10,10 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from utils.datasets.files import home_of, import_env_of, open_minari, read_columns
+from utils.columns import LogColumns
+from utils.datasets.files import home_of, import_env_of, observation_names, open_minari, read_columns
 from utils.env_arguments import parse_pairs
 from utils.errors import UserError, warn_once
-from utils.flags import Finite, ProperFraction, RunArgs, Steers
+from utils.flags import Count, Finite, PositiveInt, ProperFraction, RunArgs, Steers
 from utils.folder import has_checkpoint
 from utils.imports import vet_wrappers
 from utils.no_env import NO_ENV
@@ -37,7 +38,16 @@ class DatasetArgs(RunArgs):
     download_dataset: Steers[bool] = False  # fetch a Minari id that is not on this machine
     reference_scores: OfEnv[tuple[Finite, ...]] = ()  # returns that score 0 and 100; by default the data's, or D4RL's
     action_range: tuple[Finite, ...] = ()  # lowest actions, then highest; by default the env's, or the log's
+    unit_actions: bool | None = None  # whether a file's actions span [-1, 1], and not the env's own units
+    interleaved: PositiveInt | None = None  # envs whose rows a file holds in turn, where the data does not show it
+    observation_names: tuple[str, ...] = ()  # each column's key in the env's Dict; by default the dataset's names
+    action_names: tuple[str, ...] = ()  # for an exported file; by default the dataset's
+    switches: tuple[Count, ...] = ()  # places of the actions that are on or off, from 0; by default the dataset's
     holdout: ProperFraction | None = None  # share of the data kept to judge by; by default 0.1 without an env
+
+    @property
+    def columns(self) -> LogColumns:
+        return LogColumns(self.observation_names, self.action_names, self.switches)
 
 
 ArgsT = TypeVar("ArgsT", bound=DatasetArgs)
@@ -56,10 +66,26 @@ def with_dataset_settings(args: ArgsT) -> ArgsT:
         found = _without_env(args, source, minari)
     elif spec and _name(args.env_id or spec.id) == _name(spec.id):
         found = _recorded_env(args, minari, spec)
+    if minari is not None and not has_checkpoint(args):
+        found = _columns(args, minari, found.get("env_id") == NO_ENV) | found
     scores = args.reference_scores or found.get("reference_scores")
     scores = scores or D4RL_SCORES.get(_name(found.get("env_id", args.env_id)), ())
     found |= {"dataset": source, "reference_scores": tuple(map(float, scores))}
     return replace(args, **found)
+
+
+def _columns(args: DatasetArgs, minari: Any, has_no_env: bool) -> dict[str, Any]:
+    """A Dict's keys are kept only without an env, which would set their order."""
+    metadata, box = minari.storage.metadata, minari.action_space
+    found = {key: tuple(metadata.get(key, ())) for key in LogColumns._fields}
+    if has_no_env:
+        found["observation_names"] = tuple(observation_names(minari))
+    if found["switches"]:  # their two values are their bounds
+        found["action_range"] = tuple(float(str(bound)) for bound in (*box.low, *box.high))
+    size = gym.spaces.flatdim(minari.observation_space)
+    if "observation_names" in args.given and len(args.observation_names) not in (0, size):
+        raise UserError(f"--observation-names takes a name for each of the dataset's {size} observed numbers")
+    return {key: getattr(args, key) or value for key, value in found.items()}
 
 
 def _name(env_id: str) -> str:
@@ -124,7 +150,7 @@ def _without_env(args: DatasetArgs, source: str, minari: Any) -> dict[str, Any]:
     if args.env_id == NO_ENV and args.env_kwargs:  # from a run or a model
         return found
 
-    columns, metadata = read_columns(source, []), {} if minari is None else minari.storage.metadata
+    columns = read_columns(source, [], names=args.observation_names)
     steps = columns["padding"] == 0 if "padding" in columns else True
     actions = _range(columns["actions"], steps)
     if minari is not None and minari.action_space.is_bounded():
@@ -134,7 +160,6 @@ def _without_env(args: DatasetArgs, source: str, minari: Any) -> dict[str, Any]:
         "action_range": args.action_range or actions,
     }
     arguments = {key: [float(str(np.float32(value))) for value in values] for key, values in arguments.items()}
-    arguments |= {key: metadata[key] for key in ("observation_names", "action_names") if key in metadata}
     pairs = tuple(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in arguments.items())
     return found | {"env_kwargs": pairs, "action_range": tuple(arguments["action_range"])}
 

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+from filelock import FileLock
 
 from utils.errors import UserError, require_extra, writing
 
@@ -34,14 +37,46 @@ def free_path(dataset_id: str, flag: str) -> Path:
 
 @contextmanager
 def new_dataset(dataset_id: str, flag: str, **described: Any) -> Iterator[Any]:
-    """An empty dataset, to be filled in the block. `described` goes to Minari."""
+    """An empty dataset, to be filled in the block. It gets its id only once it is whole. `described` goes to Minari."""
     path = free_path(dataset_id, flag)
     import minari
 
-    try:
-        with writing(path, "set MINARI_DATASETS_PATH"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Minari asks for an author, an address and a link
-            yield minari.create_dataset_from_buffers(dataset_id, [], jpeg_encoding=False, **described)
-    except BaseException:
-        shutil.rmtree(path, ignore_errors=True)  # half a dataset would hold on to the id
-        raise
+    with writing(path, "set MINARI_DATASETS_PATH"), staging(path) as root, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Minari asks for an author, an address and a link
+        with minari_root(root):
+            dataset = minari.create_dataset_from_buffers(dataset_id, [], jpeg_encoding=False, **described)
+        yield dataset
+        free_path(dataset_id, flag)
+        put_in_place(root, dataset_id)
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`, for one process at a time. What a killed one left there goes."""
+    root = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        shutil.rmtree(root, ignore_errors=True)
+        try:
+            yield root
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
+
+
+@contextmanager
+def minari_root(root: Path) -> Iterator[None]:
+    """Minari takes the place of its datasets only from the environment."""
+    with patch.dict(os.environ, MINARI_DATASETS_PATH=str(root.absolute())):
+        yield
+
+
+def put_in_place(root: Path, dataset_id: str) -> None:
+    """Move a dataset from under `root` to the others, with the notes on its namespaces that those lack."""
+    from minari.storage.datasets_root_dir import get_dataset_path
+
+    for file in filter(Path.is_file, root.rglob("*")):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+    for part in [*(parent / "namespace_metadata.json" for parent in Path(dataset_id).parents), Path(dataset_id)]:
+        if (root / part).exists() and not (get_dataset_path() / part).exists():
+            (root / part).rename(get_dataset_path() / part)
