@@ -17,6 +17,9 @@ from typing import Any
 import onefile_envs  # noqa: F401
 
 HELPERS = ("utils", "wrappers", "evals")
+if sys.platform == "win32":
+    raise SystemExit("error: onefile-rl needs Linux or macOS; on Windows, run it in WSL")
+
 __path__ = [str(Path(__file__).parent)]
 _plain_import = builtins.__import__
 

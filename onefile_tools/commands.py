@@ -29,8 +29,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def script_at(path: Path) -> Path:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        raise UserError(f"there is no script at {path}, or it cannot be read")
+    return path
+
+
 def start_script(
-    command: Sequence[object], home: Path, cores: Sequence[int] = (), variables: Mapping[str, str] = {}, **options: Any
+    command: Sequence[object],
+    home: Path,
+    cores: Sequence[int] = (),
+    variables: Mapping[str, str] = {},
+    python: Sequence[str] = (sys.executable,),
+    **options: Any,
 ) -> subprocess.Popen[Any]:
     """Python, with `command` as its arguments. It finds modules in `home`, the script's own folder.
 
@@ -46,7 +57,7 @@ def start_script(
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, cores)
     try:
-        return subprocess.Popen([sys.executable, *map(str, command)], env=env, stdin=subprocess.DEVNULL, **options)
+        return subprocess.Popen([*python, *map(str, command)], env=env, stdin=subprocess.DEVNULL, **options)
     finally:
         if pins:
             os.sched_setaffinity(0, own_cores)

@@ -51,6 +51,13 @@ def test_it_says_what_it_needs_and_later_replaces_a_broken_venv():
     assert "unset PYTHON" in run_with(fitting, PYTHON="python3").stderr
 
 
+def test_native_windows_is_sent_to_wsl():
+    as_windows = "import runpy, sys, onefile_rl; sys.platform = 'win32'; runpy.run_path('onefile_rl.py')"
+    tool = subprocess.run([sys.executable, "-c", as_windows], cwd=ROOT, capture_output=True, text=True)
+    for refused in (tool, run_with({}, OSTYPE="msys")):
+        assert refused.returncode == 1 and refused.stderr.count("\n") == 1 and "WSL" in refused.stderr
+
+
 @pytest.mark.skipif(HAS_STAR, reason="this Python has the brittle star")
 def test_the_star_says_which_python_it_needs():
     assert "Python 3.11 or 3.12" in refusal(PPO)

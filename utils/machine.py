@@ -4,6 +4,8 @@ import math
 import os
 import platform
 import random
+import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +24,14 @@ def usable_cores() -> list[int]:
     count = min(len(cores), *granted, _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE") or len(cores))
     # A quota names no cores. If every job on a node took the first ones, they would all be pinned to the same.
     return sorted(random.Random(f"{platform.node()} {os.getpid()}").sample(cores, count))
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and shutil.which("nvidia-smi"):
+        asked = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True)
+        listed = "" if asked.returncode else asked.stdout.decode()
+    return (listed or "").replace(",", " ").split()
 
 
 def limit_threads() -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onefile_tools.check.diagnosis import GAMMA, PROBES, WARM_UP, Observed, Row, diagnose
-from onefile_tools.commands import Parser, last_line, positive, start_script
+from onefile_tools.commands import Parser, last_line, positive, script_at, start_script
 from utils.errors import UserError, one_line
 from utils.events import read_curve
 from utils.machine import usable_cores
@@ -45,9 +45,7 @@ class Trainer:
     """Runs the script, each time in a new empty folder and on a core of its own."""
 
     def __init__(self, script: Path, seconds: int) -> None:
-        if not script.is_file():
-            raise UserError(f"there is no script at {script}")
-        self.script, self.seconds = script.absolute(), seconds
+        self.script, self.seconds = script_at(script).absolute(), seconds
         self.free_cores: queue.Queue[int] = queue.Queue()
         for core in usable_cores():
             self.free_cores.put(core)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onefile_tools.commands import Parser, positive
+from onefile_tools.commands import Parser, positive, script_at
 from onefile_tools.launch.jobs import keep_snapshots, plan, say
 from onefile_tools.launch.local import Local
 from onefile_tools.launch.waiting import Pool, run_all
@@ -35,9 +35,7 @@ def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
     parser.add_argument("--seeds", nargs="+", type=int, metavar="SEED", help="by default 1")
     parser.add_argument("--grid", nargs="+", action="extend", default=[], metavar="FLAG=A,B", help="cross a flag too")
     parser.add_argument("--out", type=Path, metavar="DIR", help="holds the runs and their logs")
-    parser.add_argument(
-        "--jobs", type=positive, metavar="N", help="runs at once; by default one a core, and on Slurm all, or 8 trials"
-    )
+    parser.add_argument("--jobs", type=positive, metavar="N", help="at once; one a core, or on Slurm all, or 8 trials")
     parser.add_argument("--dry-run", action="store_true", help="print the commands, and change nothing")
     tuning = parser.add_argument_group("tuning")
     tuning.add_argument("--sweep", type=Path, metavar="FILE", help="a wandb sweep file; --out is by default runs/FILE")
@@ -52,13 +50,7 @@ def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
     cluster.add_argument("--memory", "--mem", type=positive, metavar="GB", help="for each run (the cluster's default)")
     for name in PASSED_ON:
         cluster.add_argument(f"--{name}", help="as for sbatch")
-    cluster.add_argument(
-        "--sbatch",
-        action="append",
-        default=[],
-        metavar="OPTION=VALUE",
-        help="any other of sbatch's; repeatable",
-    )
+    cluster.add_argument("--sbatch", action="append", default=[], metavar="OPTION=VALUE", help="any other of sbatch's")
     cluster.add_argument("--executor", choices=["slurm", "local"], help="local tries submitit without a cluster")
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:split])
@@ -76,13 +68,6 @@ def parse(argv: Sequence[str]) -> tuple[Any, list[str]]:
     return options, list(argv[split + 1 :])
 
 
-def read_script(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read the script {path}: {error.strerror}") from error
-
-
 def make_pool(options: Any) -> Pool:
     if not options.slurm:
         return Local(options.jobs)
@@ -92,7 +77,7 @@ def make_pool(options: Any) -> Pool:
 
 
 def launch_grid(options: Any, flags: list[str]) -> None:
-    source = read_script(options.script)
+    source = script_at(options.script).read_bytes()
     jobs = plan(options.script, source, options.out, options.env_ids, options.seeds or [1], options.grid, flags)
     unfinished = [job for job in jobs if not job.finished]
     if options.dry_run:
@@ -114,8 +99,7 @@ def launch_sweep(options: Any, flags: list[str]) -> None:
     if not (options.script or sweep.program):
         raise UserError(f"{options.sweep} names no program; add one, or give the script before --sweep")
     options.script = options.script or Path(str(sweep.program))
-    source = read_script(options.script)
-    tune(sweep, options.script, source, options.out, make_pool(options), options.trials, not options.no_pruning)
+    tune(sweep, script_at(options.script), options.out, make_pool(options), options.trials, not options.no_pruning)
 
 
 @plain_errors()

@@ -1,13 +1,13 @@
 """A launch's grid of runs, and where each one lives."""
 
 import dataclasses
-import hashlib
 import itertools
 import json
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from onefile_tools.commands import last_line, start_script
 from utils import folder
 from utils.errors import UserError, writing
 from utils.flags.spelling import group
+from utils.own_modules import are_edited
 from utils.ranges import flag
 
 OWN_FLAGS = {"--env-id": "--env-ids", "--seed": "--seeds", "--run-dir": "--out", "--resume": "", "--evaluate": ""}
@@ -29,6 +30,7 @@ class Job:
     run_dir: Path
     flags: tuple[str, ...]
     home: Path  # the folder of the script itself
+    python: tuple[str, ...] = (sys.executable,)  # the words before the script
 
     @property
     def command(self) -> list[str]:
@@ -47,14 +49,13 @@ class Job:
         return self.run_dir.with_name(f".{self.run_dir.name}.{kind}")
 
     def start(self, log: BinaryIO, cores: Sequence[int] = (), **options: Any) -> subprocess.Popen[Any]:
-        return start_script(self.command, self.home, cores, stdout=log, stderr=log, **options)
+        return start_script(self.command, self.home, cores, python=self.python, stdout=log, stderr=log, **options)
 
     def latest_news(self) -> str:
-        if not self.log.exists():
-            return "it did not start"
-        with self.log.open("rb") as log:
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
             log.seek(max(self.log.stat().st_size - 2000, 0))
             return last_line(log.read().decode(errors="replace"))
+        return "it did not start"
 
 
 def say(news: str) -> None:
@@ -89,19 +90,28 @@ def plan(
         crossed = [(name, [value]) for name, value in zip(axes, point, strict=True)]
         settings = sorted(fixed + crossed, key=lambda setting: field_of(setting[0]))  # so order is no difference
         label = folder.safe_name("-".join([script.stem, *(f"{name[2:]}-{value}" for name, (value,) in crossed)]))
-        version = digest(source + json.dumps(settings).encode())
-        # A variant that was first launched under another name is still the same variant.
-        path = next(out.glob(f"{folder.safe_name(script.stem)}*-{version}"), out / f"{label}-{version}")
+        path = variant_folder(out, script, label, source + json.dumps(settings).encode())
         words = [word for name, values in fixed + crossed for word in _spelt(name, values)]
         variants.append((path, words))
 
     jobs = []
     for seed, env_id, (path, words) in itertools.product(seeds, env_ids or [""], variants):
         name = folder.safe_name(env_id)
-        name += f"-{digest(env_id.encode())}" if env_id and name != env_id else ""  # two ids may share a safe name
+        name += (
+            f"-{folder.checksum(env_id.encode())[:8]}" if env_id and name != env_id else ""
+        )  # two ids may share a safe name
         own = ["--env-id", env_id] * bool(env_id) + ["--seed", str(seed)]
         jobs.append(Job(path / script.name, path / f"{name}__seed{seed}", (*words, *own), script.parent))
     return list(dict.fromkeys(jobs))
+
+
+def variant_folder(out: Path, script: Path, label: str, identity: bytes) -> Path:
+    """The one of this `identity` whose runs imported the user's own modules as they are now, under any label."""
+    version = folder.checksum(identity)[:8]
+    path = next(out.glob(f"{folder.safe_name(script.stem)}*-{version}"), out / f"{label}-{version}")
+    records = ((folder.read_json(config) or {}).get("modules", {}) for config in path.glob(f"*/{folder.CONFIG}"))
+    is_outdated = any(are_edited(modules, script.parent) for modules in records)
+    return variant_folder(out, script, label, identity + b"\n") if is_outdated else path
 
 
 def _axis(text: str) -> tuple[str, list[str]]:
@@ -118,7 +128,3 @@ def field_of(name: str) -> str:
 
 def _spelt(name: str, values: list[str]) -> list[str]:
     return [f"{name}={values[0]}"] if values and values[0].startswith("--") else [name, *values]
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:8]

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -15,15 +14,7 @@ import psutil
 
 from onefile_tools.launch.jobs import Job, say
 from utils.errors import writing
-from utils.machine import usable_cores
-
-
-def visible_gpus() -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
-        asked = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True)
-        listed = "" if asked.returncode else asked.stdout.decode()
-    return (listed or "").replace(",", " ").split()
+from utils.machine import usable_cores, visible_gpus
 
 
 @dataclass

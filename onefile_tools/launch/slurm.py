@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -78,7 +79,7 @@ class Requeueable:
 
 
 def sbatch_options(texts: list[str]) -> dict[str, str | bool]:
-    chosen: dict[str, str | bool] = {"requeue": True}
+    chosen: dict[str, str | bool] = {"requeue": True, "ntasks": "1"}
     for text in texts:
         if not (match := re.fullmatch(r"-*([a-z][a-z_-]+)(?:=(.+))?", text)):  # on one line, as it goes into a script
             raise UserError(f"--sbatch takes sbatch's long options, as mail-type=END or exclusive, not {text!r}")
@@ -91,32 +92,22 @@ def sbatch_options(texts: list[str]) -> dict[str, str | bool]:
 
 
 @contextmanager
-def outside_any_allocation() -> Iterator[None]:
-    """sbatch copies our variables into the job, where srun would take an outer job's for its own request."""
+def outside_any_allocation(decided: list[str]) -> Iterator[None]:
+    """srun would take an outer job's variables for its own request, and SBATCH_* beat the options that we `decided`."""
+    overruled = tuple(f"SBATCH_{name.upper().replace('-', '_')}" for name in decided)  # TIME has TIMELIMIT too
     kept = {name: value for name, value in os.environ.items() if name in USERS_VARIABLES or name.startswith("SBATCH_")}
     with submitit.helpers.clean_env():
-        os.environ.update(kept)
+        os.environ.update({name: value for name, value in kept.items() if not name.startswith(overruled)})
         yield
 
 
-def queue_states() -> dict[str, str] | None:
-    """Each of the user's jobs' states, or None if Slurm does not answer. Unlike sacct, squeue is at every site."""
-    command = [
-        "squeue",
-        "--noheader",
-        "--array",
-        "--all",
-        "--states=all",
-        "--format=%i %T",
-        "--user",
-        getpass.getuser(),
-    ]
+def ask(*command: str) -> str | None:
+    """What one of Slurm's commands prints, or None if it fails."""
     unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    asked = subprocess.run(command, capture_output=True, text=True, env=unfiltered, start_new_session=True)
+    asked = subprocess.run(["env", *command], capture_output=True, text=True, env=unfiltered, start_new_session=True)
     if asked.returncode:
-        warn_once(f"squeue failed ({last_line(asked.stderr)}); asking again until it answers")
-        return None
-    return dict(re.findall(r"^(\S+) (\S+)$", asked.stdout, re.MULTILINE))
+        warn_once(f"{command[0]} failed ({last_line(asked.stderr)})")
+    return None if asked.returncode else asked.stdout
 
 
 class Slurm:
@@ -128,6 +119,12 @@ class Slurm:
         self.is_real, self.slots = cluster == "slurm", options.jobs or SWEEP_SLOTS
         if self.is_real and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
             raise UserError("--slurm needs the commands sbatch, squeue and srun; run this on the cluster's login node")
+        typed = {"time": options.time, "mem": options.memory, "gpus": options.gpus, "partition": options.partition}
+        self.decided = [*extra, *filter(typed.get, typed), *(name for name in OWN_OPTIONS if name not in typed)]
+        site = extra.get("clusters") or os.environ.get("SBATCH_CLUSTERS")
+        if "," in str(site) or site == "all":
+            raise UserError(f"name one cluster, not {site}, since jobs on several may have the same id")
+        self.site, self.at_once, self.extra = [f"--clusters={site}"] * bool(site), options.jobs, extra
         self.executor = submitit.AutoExecutor(options.out / "slurm", cluster, **{f"{cluster}_max_num_timeout": 1000})
         self.executor.update_parameters(
             name=options.script.stem,
@@ -136,10 +133,9 @@ class Slurm:
             cpus_per_task=cpus,
             mem_gb=options.memory,
             slurm_partition=options.partition,
-            slurm_array_parallelism=options.jobs,
+            slurm_array_parallelism=options.jobs or sys.maxsize,  # or submitit allows 256
             slurm_signal_delay_s=min(GRACE_SECONDS, 20 * minutes),
-            slurm_srun_args=[f"--cpus-per-task={cpus}"],  # since Slurm 22.05, srun does not inherit it
-            slurm_additional_parameters=extra,
+            slurm_srun_args=["--ntasks=1", "--nodes=1", f"--cpus-per-task={cpus}"],  # whatever the job was allotted
         )
         self.running: dict[Job, submitit.Job[None]] = {}
         self.seen_alive: dict[Job, float] = {}
@@ -149,16 +145,7 @@ class Slurm:
         self.executor.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.executor.folder / ".lock"):
             self._adopt([job for job in jobs if self.is_real and job.receipt("slurm").exists()])
-            if new := [job for job in jobs if job not in self.running]:
-                try:
-                    with outside_any_allocation():
-                        handles = self.executor.submit_array([Requeueable(job) for job in new])
-                except submitit.core.utils.FailedJobError as error:
-                    raise UserError(f"Slurm refused the jobs: {error}") from error
-                for job, handle in zip(new, handles, strict=True):
-                    self.running[job] = handle
-                    job.receipt("slurm").write_text(handle.job_id)
-                    say(f"submitted {job.run_dir} as job {handle.job_id}")
+            self._submit_arrays([job for job in jobs if job not in self.running])
         self.seen_alive |= dict.fromkeys(jobs, time.monotonic())
 
     def poll(self) -> dict[Job, bool]:
@@ -171,7 +158,7 @@ class Slurm:
             elif not self.is_real and handle.done():
                 ended[job] = False
         if self.is_real and (now := time.monotonic()) - self.asked >= POLL_SECONDS:
-            self.asked, states = now, queue_states()
+            self.asked, states = now, self._states()
             for job in self.running.keys() - ended.keys():
                 if states is None or (state := states.get(self.running[job].job_id)) not in ENDED:
                     self.seen_alive[job] = now
@@ -183,7 +170,7 @@ class Slurm:
         return ended
 
     def cancel(self, job: Job) -> None:
-        self.running[job].cancel(check=False)
+        ask("scancel", *self.site, self.running[job].job_id) if self.is_real else self.running[job].cancel(check=False)
 
     def stop(self, cause: signal.Signals | None) -> str:
         """A lost connection or a refused submission must not cost the jobs their places, so only Ctrl-C cancels."""
@@ -193,9 +180,33 @@ class Slurm:
             self.cancel(job)
         return "the jobs are cancelled, and save as they stop; the same command continues them"
 
+    def _submit_arrays(self, jobs: list[Job]) -> None:
+        """Each as large as the site allows. Under --jobs, one waits for the one before."""
+        config = ask("scontrol", *self.site, "show", "config") if self.is_real and jobs[1:] else None
+        limits = re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", config or "MaxArraySize=1001")
+        size, extra = max(min(map(int, limits), default=1001), 1), self.extra
+        for part in (jobs[start : start + size] for start in range(0, len(jobs), size)):
+            self.executor.update_parameters(slurm_additional_parameters=extra)
+            try:
+                with outside_any_allocation(self.decided):
+                    handles = self.executor.submit_array([Requeueable(job) for job in part])
+            except submitit.core.utils.FailedJobError as error:
+                raise UserError(f"Slurm refused the jobs: {error}") from error
+            for job, handle in zip(part, handles, strict=True):
+                self.running[job] = handle
+                job.receipt("slurm").write_text(handle.job_id)
+                say(f"submitted {job.run_dir} as job {handle.job_id}")
+            extra = extra | {"dependency": f"afterany:{handles[0].job_id.partition('_')[0]}"} if self.at_once else extra
+
+    def _states(self) -> dict[str, str] | None:
+        """Each of the user's jobs' states, or None if Slurm does not answer. Unlike sacct, squeue is at every site."""
+        which = "--array", "--all", "--states=all", "--user", getpass.getuser()
+        listed = ask("squeue", *self.site, *which, "--noheader", "--format=%i %T")
+        return None if listed is None else dict(re.findall(r"^(\S+) (\S+)$", listed, re.MULTILINE))
+
     def _adopt(self, jobs: list[Job]) -> None:
         while jobs:
-            if (states := queue_states()) is None:
+            if (states := self._states()) is None:
                 raise UserError("squeue does not say whether the earlier jobs have ended; try again when it answers")
             ids = {job: job.receipt("slurm").read_text() for job in jobs}
             for job in (job for job in jobs if states.get(ids[job]) not in {*ENDED, "COMPLETING"}):

@@ -2,6 +2,10 @@
 
 import difflib
 import math
+import os
+import re
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -9,7 +13,6 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
-import numpy as np
 import yaml
 
 from onefile_tools.launch.jobs import field_of
@@ -35,6 +38,7 @@ DISTRIBUTIONS: dict[str, Callable[[float, float, float], float]] = {
     "log_normal": lambda u, mu, sigma: math.exp(NormalDist(mu, sigma).inv_cdf(u)),
 }
 DISTRIBUTIONS["inv_log_uniform_values"] = DISTRIBUTIONS["log_uniform_values"]
+MOST_VALUES = 100_000  # of one flag in a grid, and of the seeds
 MARGIN = 1e-6  # quantiles stay this far from 0 and 1
 
 
@@ -43,11 +47,12 @@ class Sweep:
     program: str | None
     method: str
     metric: str
-    maximize: bool
+    goal: Any  # minimize or maximize
     fixed: list[str]
     space: dict[str, Axis]  # by flag
     seeds: list[int]
     run_cap: int | None
+    python: tuple[str, ...]  # the words before the script
     identity: str  # whatever decides what a trial means
 
 
@@ -66,20 +71,17 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
     method, metric, rules = config.get("method"), config.get("metric"), config.get("parameters")
     if method not in ("bayes", "random", "grid"):
         raise ValueError(f"method is bayes, random or grid, not {method!r}")
-    if not (isinstance(metric, dict) and metric.get("name") and metric.get("goal") in ("minimize", "maximize", None)):
-        raise ValueError("metric needs a name, such as eval/mean_return, and the goal maximize or minimize")
+    if not (isinstance(metric, dict) and metric.get("name")):
+        raise ValueError("metric needs a name, such as eval/mean_return")
+    if metric.get("goal") not in ("minimize", "maximize"):  # without one, wandb looks for the worst return
+        raise ValueError("under metric, add the line `goal: maximize`, or `goal: minimize` for a cost")
     if not isinstance(rules, dict):
         raise ValueError("parameters needs a rule for each flag, as in tau: {values: [0.005, 0.02]}")
     if not (isinstance(config.get("run_cap", 1), int) and config.get("run_cap", 1) > 0):
         raise ValueError("run_cap takes a whole number above 0")
-    command = [str(word) for word in config.get("command") or ["${program}"]]
-    if "${program}" not in command:
-        raise ValueError("command must hold ${program}")
-    if variable := next((word for word in command if word.startswith("${envvar:")), None):
-        raise ValueError(f"{variable} in command is not expanded here; give that flag after -- in its place")
-    always = [word for word in command[command.index("${program}") :] if not word.startswith("${")] + typed
+    python, always = _command(config.get("command") or ["${program}"], typed)
     pinned = {field_of(flag(spelt.lstrip("-"))) for spelt, _ in group(always)}
-    axes = {flag(str(name)): _axis(name, rule) for name, rule in rules.items()}
+    axes = {flag(str(name)): _axis(name, rule, method == "grid") for name, rule in rules.items()}
     if own := {"run-dir", "resume", "evaluate"} & {*pinned, *map(field_of, axes)} | {"seed"} & pinned:
         raise ValueError(f"rl-launch sets --{own.pop()} itself; leave it out")
 
@@ -93,16 +95,31 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
         raise ValueError("tuning env_id would only find the easiest env; choose one, as in -- --env-id Hopper-v4")
     if method == "grid" and (ranges := [name for name, axis in space.items() if callable(axis)]):
         raise ValueError(f"a grid needs a list of values for {ranges[0]}")
-    listed = [int(seed) for seed in (map(seeds, np.linspace(0, 1, 20)) if callable(seeds) else seeds or [])]
-    identity = yaml.safe_dump([method, metric["name"], metric.get("goal"), rules, always])
-    maximize = metric.get("goal") == "maximize"
-    return Sweep(
-        config.get("program"), method, metric["name"], maximize, fixed + always, space, listed,
-        config.get("run_cap"), identity,
-    )  # fmt: skip
+    if callable(seeds):
+        seeds = list(map(str, range(int(seeds(0)), int(seeds(1)) + 1)[:MOST_VALUES]))
+    listed, further = list(map(int, seeds or [])), [word for word in python if word != sys.executable]
+    search = method, metric["name"], metric["goal"]
+    identity = yaml.safe_dump([*search, rules, further + always, *listed[20:21]])
+    return Sweep(config.get("program"), *search, fixed + always, space, listed, config.get("run_cap"), python, identity)
 
 
-def _axis(name: str, rule: Any) -> Axis:
+def _command(template: list[Any], typed: list[str]) -> tuple[tuple[str, ...], list[str]]:
+    """The words before the script, with this Python among them, and the fixed flags after it."""
+    try:
+        words = [re.sub(r"\$\{envvar:(\w*)\}", lambda name: os.environ[name[1]], str(word)) for word in template]
+    except KeyError as error:
+        raise ValueError(f"command needs the variable {error.args[0]}, which is not set") from None
+    if "${program}" not in words or "-m" in words[: (at := words.index("${program}"))]:
+        raise ValueError("command must hold ${program}, as a file and not after -m")
+    known = {"${env}": "env"} | dict.fromkeys(("${interpreter}", "python", "python3"), sys.executable)
+    python = [known.get(word, word) for word in words[:at]]
+    python += [sys.executable] * (not any(re.search(r"python[\d.]*$", word) for word in python))
+    if not shutil.which((python := python[python[:2] == ["env", sys.executable] :])[0]):
+        raise ValueError(f"command starts with {python[0]}, which is not installed")
+    return tuple(python), [word for word in words[at:] if not word.startswith("${")] + typed
+
+
+def _axis(name: str, rule: Any, is_grid: bool) -> Axis:
     _check_keys(rule, RULE_KEYS, f"the parameter {name}")
     if "value" in rule:
         return [str(rule["value"])]
@@ -110,9 +127,7 @@ def _axis(name: str, rule: Any) -> Axis:
         if not (isinstance(rule["values"], list) and rule["values"]):
             raise ValueError(f"the values of {name} must be a list, as in [1, 2]")
         values = [str(value) for value in rule["values"]]
-        return (
-            _weighted(name, values, rule["probabilities"]) if "probabilities" in rule else list(dict.fromkeys(values))
-        )
+        return _weighted(name, values, rule["probabilities"]) if "probabilities" in rule else [*dict.fromkeys(values)]
 
     is_whole = all(isinstance(rule.get(end), int) for end in ("min", "max"))
     kind = str(rule.get("distribution", "int_uniform" if is_whole else "uniform"))
@@ -137,9 +152,12 @@ def _axis(name: str, rule: Any) -> Axis:
     except (KeyError, TypeError, ValueError, ArithmeticError):
         needs = "a sigma above 0" if "normal" in kind else "numbers min <= max" + ", above 0" * ("_values" in kind)
         raise ValueError(f"{name} needs a value, values, or for the distribution {kind} {needs}") from None
-    if kind == "int_uniform" and second - first < 20:
-        return [str(value) for value in range(int(first), int(second) + 1)]
-    return value_at
+    if not ((is_grid and kind in ("int_uniform", "q_uniform")) or (kind == "int_uniform" and second - first < 20)):
+        return value_at
+    # In wandb's grid, int_uniform reaches max, and q_uniform starts at min and stops short of max.
+    if not 0 < (count := math.ceil((second - first) / step) + (kind == "int_uniform")) <= MOST_VALUES:
+        raise ValueError(f"{name} has {count:,} values, and a grid takes from 1 to {MOST_VALUES:,}")
+    return [f"{first + place * step:.12g}" for place in range(count)]
 
 
 def _weighted(name: str, values: list[str], chances: Any) -> Axis:
@@ -154,5 +172,4 @@ def _check_keys(mapping: Any, known: list[str], what: str) -> None:
         raise ValueError(f"{what} needs keys such as {' or '.join(known[:2])}")
     for key in mapping.keys() - set(known):
         nearest = difflib.get_close_matches(str(key), known, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(known)}"
-        raise ValueError(f"{what} has the unknown key {key}; {hint}")
+        raise ValueError(f"{what} has the unknown key {key}; did you mean {' or '.join(nearest or known)}?")

@@ -2,12 +2,12 @@
 
 import itertools
 import math
+import os
 import shlex
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
@@ -15,7 +15,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from onefile_tools.final_score import final_score
-from onefile_tools.launch.jobs import Job, digest, keep_snapshots, say
+from onefile_tools.launch.jobs import Job, keep_snapshots, say, variant_folder
 from onefile_tools.launch.sweep_file import Sweep
 from onefile_tools.launch.waiting import Pool, run_all, watching
 from utils import folder
@@ -28,8 +28,9 @@ MOST_FAILURES = 3  # sets of flags, before any trial has succeeded
 PRUNER = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3)
 
 
-def tune(sweep: Sweep, script: Path, source: bytes, out: Path, pool: Pool, trials: int | None, prune: bool) -> None:
-    home = out / f"{folder.safe_name(script.stem)}-{digest(source + sweep.identity.encode())}"
+def tune(sweep: Sweep, script: Path, out: Path, pool: Pool, trials: int | None, prune: bool) -> None:
+    source = script.read_bytes()
+    home = variant_folder(out, script, folder.safe_name(script.stem), source + sweep.identity.encode())
     search = Search(sweep, home / script.name, script.parent, prune)
     budget = min(trials or sweep.run_cap or math.inf, search.grid_size)
     if budget == math.inf:
@@ -69,25 +70,24 @@ class Search:
 
     def job(self, name: str, flags: list[str], seed: int) -> Job:
         words = (*flags, *self.sweep.fixed, f"--seed={seed}")
-        return Job(self.snapshot, self.snapshot.parent / name, words, self.script_home)
+        return Job(self.snapshot, self.snapshot.parent / name, words, self.script_home, self.sweep.python)
 
     def score(self, job: Job) -> float:
         """As rl-report's final score, and NaN if there is none."""
-        curve, results = (
-            read_curve(job.run_dir, self.sweep.metric),
-            folder.read_json(job.run_dir / folder.RESULTS) or {},
-        )
-        if not len(curve.steps):
-            return math.nan
-        return final_score(curve, self.sweep.metric, results.get("global_step", 0))[0]
+        curve = read_curve(job.run_dir, self.sweep.metric)
+        end = (folder.read_json(job.run_dir / folder.RESULTS) or {}).get("global_step", 0)
+        return final_score(curve, self.sweep.metric, end)[0] if len(curve.steps) else math.nan
 
     def run(self, pool: Pool, budget: int) -> tuple[list[str], int]:
         """Go on until there are `budget` trials. Returns the best flags, and the number of a trial that had them."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        storage = JournalStorage(JournalFileBackend(str(self.snapshot.with_name("journal.log"))))
-        direction: Any = "maximize" if self.sweep.maximize else "minimize"
+        journal = self.snapshot.with_name("journal.log")
+        if journal.exists():  # a kill may have left half a line, and Optuna's lock; we hold the sweep's own
+            os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
+        journal.with_suffix(".log.lock").unlink(missing_ok=True)
+        storage = JournalStorage(JournalFileBackend(str(journal)))
         study = optuna.create_study(
-            storage=storage, study_name="sweep", pruner=PRUNER, direction=direction, load_if_exists=True
+            storage=storage, study_name="sweep", pruner=PRUNER, direction=self.sweep.goal, load_if_exists=True
         )
         # In a journal of one study, a trial's id is its number.
         unfinished = [optuna.Trial(study, trial.number) for trial in study.get_trials(states=[TrialState.RUNNING])]
@@ -138,7 +138,7 @@ class Search:
 
     def _best(self, study: optuna.Study) -> tuple[list[str], int]:
         """Of the flags that failed least often, those with the best mean."""
-        alike, sign = defaultdict(list), -1 if self.sweep.maximize else 1
+        alike, sign = defaultdict(list), -1 if self.sweep.goal == "maximize" else 1
         for trial in study.get_trials(states=[TrialState.COMPLETE]):
             alike[tuple(trial.user_attrs["flags"])].append(trial)
         failures = Counter(tuple(trial.user_attrs["flags"]) for trial in study.trials if "failed" in trial.user_attrs)
@@ -154,10 +154,8 @@ class Search:
         else:
             flags = []
             for name, axis in self.sweep.space.items():
-                value = (
-                    axis(trial.suggest_float(name, 0, 1)) if callable(axis) else trial.suggest_categorical(name, axis)
-                )
-                flags.append(f"{name}={value}")
+                drawn = trial.suggest_float(name, 0, 1) if callable(axis) else trial.suggest_categorical(name, axis)
+                flags.append(f"{name}={axis(float(drawn)) if callable(axis) else drawn}")
         trial.set_user_attr("flags", flags)
         return self.job(f"trial{trial.number}", flags, seeds[turn])
 

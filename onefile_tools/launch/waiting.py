@@ -1,27 +1,19 @@
 """Waits for jobs, wherever they run, and stops them when the launcher is told to stop."""
 
-import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import TYPE_CHECKING, TypeAlias
 
 from tqdm import tqdm
 
 from onefile_tools.launch.jobs import Job, say
+from onefile_tools.launch.local import Local
 from utils.errors import UserError
 from utils.run.signals import StopSignals
 
-
-class Pool(Protocol):
-    slots: int
-
-    @property
-    def running(self) -> Collection[Job]: ...
-
-    def submit(self, jobs: list[Job]) -> None: ...
-    def poll(self) -> dict[Job, bool]: ...
-    def cancel(self, job: Job) -> None: ...
-    def stop(self, cause: signal.Signals | None) -> str: ...
+if TYPE_CHECKING:  # submitit is an extra
+    from onefile_tools.launch.slurm import Slurm
+Pool: TypeAlias = "Local | Slurm"
 
 
 @contextmanager

@@ -42,6 +42,7 @@ class Record:
     score: float
     fault: str  # why the score is NaN
     results: dict[str, Any]
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # digests of the user's own
     label: str = ""
     remark: str = ""  # on its last evaluation
 
@@ -52,13 +53,14 @@ def collect(roots: Sequence[Path], metric: str, ignored: set[str]) -> tuple[list
         if not root.is_dir():
             raise UserError(f"there is no folder {root}")
     distinct: dict[Any, Record] = {}
-    notes = []
+    notes, found = [], []
     for path in run_folders(roots):
         try:
-            record = read_record(path, metric)
+            found.append(read_record(path, metric))
         except Exception as error:  # JSON, protobuf and the system meet a damaged file with many kinds of error
             notes.append(f"skipped {path}: {one_line(error) if isinstance(error, UserError) else repr(error)}")
-            continue
+    flag_edits(found)
+    for record in found:
         record.flags = {name: value for name, value in record.flags.items() if name not in ignored}
         # A seed is one sample, however many folders hold it.
         key = record.env, record.seed, record.name, record.code, *sorted(record.flags.items())
@@ -124,8 +126,19 @@ def read_record(path: Path, metric: str) -> Record:
         args["env_kwargs"] = [f"{key}={_literal_text(pairs[key])}" for key in sorted(pairs)]
     ignored = NO_DIFFERENCE.union(steering) - {"total_timesteps"}
     flags = {name: _text(value) for name, value in args.items() if name not in ignored}
+    modules = config.get("modules", {}) if config else {}
     env, seed, name = str(args.get("env_id") or args["gym_id"]), str(args["seed"]), str(args["exp_name"])
-    return Record(path, env, seed, name, code, flags, finished, greedy, curve, score, fault, results or {})
+    return Record(path, env, seed, name, code, flags, finished, greedy, curve, score, fault, results or {}, modules)
+
+
+def flag_edits(records: list[Record]) -> None:
+    """A module of which an env's runs have several versions, or one that changed midway, counts as a flag."""
+    versions: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for run in records:
+        for name, digest in run.modules.items():
+            versions[run.env, name] |= {digest, *digest.split("+")}
+    for run in records:
+        run.flags |= {f"{name}.py": each for name, each in run.modules.items() if len(versions[run.env, name]) > 1}
 
 
 def keep_cut_apart(records: list[Record], metric: str) -> None:

@@ -1,10 +1,11 @@
 """A project with its own utils, wrappers, evals and envs trains as it is."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from driving import PPO, ROOT, TD3, edited_copy, last_json, refusal, results, run
+from driving import PPO, ROOT, TD3, call, edited_copy, last_json, refusal, results, run
 
 BRIEF = "--total-timesteps 40 --learning-starts 20 --batch-size 8 --hidden-sizes 8 --eval-episodes 1 --run-dir run"
 THEIRS = "--env-id envs:Vat-v0 --wrappers wrappers:Doubled"
@@ -65,3 +66,25 @@ def test_what_an_earlier_release_took_names_the_changelog():
     shutil.copy(ROOT / f"tests/data/release-1/runs/{TD3}/{TD3}.py", "old.py")
     for said in (run(Path("old.py"), code=1), refusal(TD3, "--env-id envs:HeatedTank-v0")):
         assert "CHANGELOG.md" in said and len(said.splitlines()) == 1
+
+
+@pytest.mark.slow
+def test_an_edit_to_their_module_makes_another_variant(capsys):
+    def launch():
+        flags = BRIEF.removesuffix("--run-dir run")
+        call("onefile_tools.launch", ROOT / f"{TD3}.py", "--env-ids envs:Vat-v0 --out out --", flags)
+        return sorted(results(path.parent)["mean_return"] for path in Path("out").rglob("results.json"))
+
+    assert launch() == [150]
+    Path("utils/errors.py").write_text("PAY = 40")
+    assert launch() == [150, 2000]
+    Path("utils/errors.py").write_text("PAY = 3\r\n")
+    assert launch() == [150, 2000]
+    edited = next(
+        path.parent for path in Path("out").rglob("results.json") if results(path.parent)["mean_return"] > 150
+    )
+    shutil.copytree(edited, "out/resumed")
+    assert "utils.errors changed since" in run(TD3, "--resume --run-dir out/resumed --total-timesteps 45", cold=True)
+    call("onefile_tools.report", "out --out report --ignore total_timesteps")
+    labels = set(re.findall(r"utils.errors.py=([\w+]+)", Path("report/scores.csv").read_text()))
+    assert sorted(map(len, labels)) == [6, 6, 13]

@@ -116,7 +116,7 @@ def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("absent.py --out out", "cannot read the script"),
+        ("absent.py --out out", "no script at absent.py"),
         ("mine.py", "--out"),
         ("mine.py --out out --tau 0.1", "go after --"),
         ("mine.py --out out -- --seed 3", "use --seeds"),

@@ -11,7 +11,9 @@ from onefile_tools.launch import slurm
 COMMANDS = {
     "sbatch": 'cat "$1" >> submitted; env > inherited; echo Submitted batch job 7',
     # Each call takes one line of the file "states", and the last line stays.
+    "scontrol": "echo 'MaxArraySize            = 300'",
     "squeue": """
+        echo "$@" > asked
         state=$(head -1 states); [ $(wc -l < states) = 1 ] || sed -i 1d states
         [ $state != unreachable ] || exit 1
         run=$(echo out/tiny-*)/run__seed1
@@ -64,20 +66,34 @@ def test_a_relaunch_submits_only_what_is_not_queued(state, submissions):
 
 
 def test_options_reach_sbatch_and_an_outer_allocation_does_not(monkeypatch):
-    own = {"SLURM_CONF": "/site/slurm.conf", "SBATCH_RESERVATION": "lab"}
+    own = {"SLURM_CONF": "/site/slurm.conf", "SBATCH_RESERVATION": "lab", "SBATCH_PARTITION": "untyped"}
+    for name in ("ACCOUNT", "TIMELIMIT", "MEM_PER_CPU", "OUTPUT", "NO_REQUEUE"):
+        monkeypatch.setenv(f"SBATCH_{name}", "overruled")
     for name, value in (own | dict.fromkeys(("SLURM_JOB_ID", "SLURM_CPU_BIND", "SRUN_CPUS_PER_TASK"), "1")).items():
         monkeypatch.setenv(name, value)
     squeue_says("COMPLETED")
-    flags = "--cpus 4 --account lab --qos long --constraint a100|h100 --gres gpu:1 --sbatch exclusive"
+    flags = (
+        "--time 9 --memory 2 --cpus 4 --account lab --qos long --constraint a100|h100 --gres gpu:1 --sbatch exclusive"
+    )
     call(*LAUNCH, flags, "--sbatch mail-type=END")
     lines = Path("submitted").read_text().splitlines()
     wanted = "cpus-per-task=4 account=lab qos=long constraint='a100|h100' gres=gpu:1 exclusive mail-type=END"
     assert {f"#SBATCH --{option}" for option in wanted.split()} <= set(lines)
-    assert "--cpus-per-task=4" in next(line for line in lines if line.startswith("srun"))
+    assert "--ntasks=1 --nodes=1 --cpus-per-task=4" in next(line for line in lines if line.startswith("srun"))
     inherited = [
         line for line in Path("inherited").read_text().splitlines() if line.startswith(("SLURM", "SRUN", "SBA"))
     ]
     assert dict(line.split("=") for line in inherited) == own
+
+
+@pytest.mark.parametrize(("flags", "at_once"), [("", 300), ("--jobs 5", 5)])
+def test_more_jobs_than_an_array_may_have_go_in_several(flags, at_once):
+    Path("bin/sbatch").write_text('#!/bin/sh\ncat "$1" >> submitted; echo Submitted batch job $(wc -l < submitted)\n')
+    squeue_says("forgotten")
+    assert "302 of 302" in refusal(*LAUNCH, flags, "--sbatch clusters=far --seeds", *map(str, range(302)))
+    first, second = Path("submitted").read_text().split("#!/bin/bash")[1:]
+    assert f"--array=0-299%{at_once}\n" in first and "--array=0-1%2\n" in second
+    assert ("--dependency=afterany:" in second) == bool(flags) and "--clusters=far" in Path("asked").read_text()
 
 
 def test_a_line_break_cannot_add_a_command_to_the_job():

@@ -105,7 +105,7 @@ def test_after_ctrl_c_it_continues_its_trials_and_a_larger_budget_draws_new_ones
 
 @pytest.mark.slow
 def test_a_grid_runs_each_point_on_each_seed_and_may_minimize(capsys):
-    write_sweep({"values": [0.1, 0.7]}, method="grid", metric={"name": "eval/height"})
+    write_sweep({"values": [0.1, 0.7]}, method="grid", metric={"name": "eval/height", "goal": "minimize"})
     call(*LAUNCH)
     points = sorted((flags["x"], flags["seed"]) for flags in flags_of("trial*").values())
     assert points == [(x, seed) for x in ("0.1", "0.7") for seed in "12"]
@@ -120,6 +120,28 @@ def test_flags_that_fail_on_a_seed_neither_win_nor_block_the_sweep(capsys):
     assert "--x=0.5" in capsys.readouterr().out.splitlines()[-1]
 
 
+def test_grids_and_seed_ranges_have_wandbs_values():
+    rules = {"x": {"distribution": "q_uniform", "min": 0.1, "max": 0.85, "q": 0.25}, "n": {"min": 1, "max": 30}}
+    sweep = read_sweep(write_sweep(method="grid", parameters=rules | {"seed": {"min": 1, "max": 50}}), [])
+    assert sweep.space == {"--n": list(map(str, range(1, 31))), "--x": ["0.1", "0.35", "0.6"]}
+    assert sweep.seeds == read_sweep(write_sweep(parameters=rules | {"seed": {"min": 1, "max": 50}}), []).seeds
+    assert sweep.seeds == list(range(1, 51))
+
+
+@pytest.mark.slow
+def test_a_commands_variables_and_first_words_count_and_a_kill_does_not_stop_a_sweep_for_good(monkeypatch):
+    monkeypatch.setenv("SHADE", "pale blue")
+    monkeypatch.setattr("onefile_tools.launch.tuning.FRESH_SEEDS", 1)
+    write_sweep(command=["${env}", "GL=egl", "python", "-O", "${program}", "--shade=${envvar:SHADE}", "${args}"])
+    Path("hill.py").write_text(f"import os\nif __debug__ or os.environ['GL'] != 'egl': exit(1)\n{HILL}")
+    call(*LAUNCH, "--trials 2")
+    (journal,) = Path("runs/sweep").glob("*/journal.log")
+    journal.write_bytes(journal.read_bytes()[:-20])
+    journal.with_suffix(".log.lock").symlink_to(journal)  # as Optuna makes it, so that it points nowhere
+    call(*LAUNCH, "--trials 3")
+    assert [flags["shade"] for flags in flags_of("trial*").values()] == ["pale blue"] * 3
+
+
 def test_a_narrow_range_keeps_its_digits_and_its_ends():
     axis = read_sweep(write_sweep({"min": 0.999, "max": 0.99999}), []).space["--x"]
     values = [float(axis(u)) for u in np.linspace(0, 1, 101)]
@@ -131,7 +153,7 @@ def test_a_sweep_that_cannot_work_stops_soon_and_spends_no_trial(capsys):
     for _ in range(2):
         assert "none has succeeded: x is too large" in refusal(*LAUNCH, "--trials 100")
         assert "of which 0 are done" in capsys.readouterr().out
-    write_sweep(metric={"name": "eval/hieght"})
+    write_sweep(metric={"name": "eval/hieght", "goal": "maximize"})
     assert "ended with no eval/hieght" in refusal(*LAUNCH, "--trials 100")
 
 
@@ -178,6 +200,11 @@ def test_a_file_saved_on_windows_is_the_same_sweep(path, encoding):
         ({}, "-- --seed 3", "sets --seed itself"),
         ({"method": "grid"}, "", "needs a list of values for --x"),
         ({"metric": None}, "", "metric needs a name"),
+        ({"metric": {"name": "eval/height"}}, "", "add the line `goal: maximize`"),
+        ({"command": ["${program}", "--x=${envvar:NOT_SET}"]}, "", "NOT_SET, which is not set"),
+        ({"command": ["python", "-m", "${program}"]}, "", "not after -m"),
+        ({"command": ["no-such-runner", "${program}"]}, "", "no-such-runner, which is not installed"),
+        ({"method": "grid", "x": {"min": 0, "max": 10**9}}, "", "1,000,000,001 values"),
         ({"paramters": {}}, "", "did you mean parameters?"),
         ({"x": {"min": 1, "max": 0}}, "", "min <= max"),
         ({"x": {"min": 0, "max": 1, "distribution": "log_uniform_values"}}, "", "above 0"),

@@ -86,15 +86,24 @@ def test_a_preempted_sweep_run_marks_itself_and_finds_its_checkpoint():
     assert outcome(run_dir) == outcome("unbroken")
 
 
-def test_a_run_that_wandb_stops_saves_and_is_not_marked_as_preempted():
+def test_a_run_that_wandb_stops_saves_and_is_neither_preempted_nor_a_failure():
     # An offline run never hears from a server, so the copy makes the call that wandb's own checker would.
     stop = "            step == 150 and run._tracker.run._settings.stop_fn()\n"
     script = edited_copy(
         TD3, "mine.py", ("            run.evaluate_if_due(", stop + "            run.evaluate_if_due(")
     )
     variables, arguments = agent("abc123", {"tau": 0.02, "_wandb": {"m": []}})
-    assert "saved at step 150" in run(script, arguments, SHORT[TD3], env=variables, code=128 + signal.SIGTERM)
-    assert of_kind(logs()[0], "exit") and not of_kind(logs()[0], "preempting")
+    assert "saved at step 150" in run(script, arguments, SHORT[TD3], env=variables, code=0)
+    assert of_kind(logs()[0], "exit")[0].exit_code == 0 and not of_kind(logs()[0], "preempting")
+
+
+def test_a_sweeps_run_that_is_resumed_by_hand_keeps_its_place():
+    variables, arguments = agent("abc123", {"tau": 0.02})
+    variables |= {"WANDB_PROJECT": "pumps", "WANDB_ENTITY": "lab", "TRIPWIRE": "SIGTERM 50"}
+    run(TD3, arguments, SHORT[TD3], TRIPWIRE, "--run-dir run", env=variables, code=128 + signal.SIGTERM)
+    run(TD3, "--resume --run-dir run --track --total-timesteps 60")
+    resumed = of_kind(logs()[1], "run")[0]
+    assert (resumed.entity, resumed.project, resumed.run_id) == ("lab", "pumps", "abc123")
 
 
 def test_training_goes_on_when_wandb_dies():

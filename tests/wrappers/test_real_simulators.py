@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from driving import DRIFT, O2O, PPO, SAC, SHORT, TD3, call, last_json, needs_star, outcome, refusal, results, scalars
 
+from utils.errors import UserError
+from wrappers import make_env
+
 FAULTY = DRIFT, "--env-id user_envs:Faulty-v0"
 ROBOT = "--wrappers user_envs:Robot"
 
@@ -25,7 +28,9 @@ def test_a_well_known_simulator_trains_and_resumes_exactly(env_id, capsys):
     import mujoco
 
     if "Fetch" in env_id and mujoco.mj_version() >= 4_000_000:
-        pytest.skip("Gymnasium-Robotics' Fetch envs need MuJoCo 3")
+        with pytest.raises(UserError, match=r"docs/install\.md"):
+            make_env(env_id, 0)
+        return
     flags = DRIFT, f"--env-id {env_id} --env-kwargs max_episode_steps=12 --num-envs 2 --hidden-sizes 8"
     call(TD3, *flags, "--total-timesteps 60 --run-dir unbroken")
     call(TD3, *flags, "--total-timesteps 40 --run-dir run")

@@ -17,6 +17,7 @@ from utils.events import EventLog, markdown_table
 from utils.flags.run_args import RunArgs, as_json, flags_of, outward_flags
 from utils.generators import GlobalGenerators
 from utils.machine import usable_cores
+from utils.own_modules import loaded_modules, with_edits
 from utils.ranges import Role, with_role
 from utils.run import checkpoint, start
 from utils.run.console import Progress, unbreakable_output
@@ -68,8 +69,9 @@ class Run:
         with self._cleanup:
             if isinstance(error, Exception) and not isinstance(error, UnfitWrapper) and self._rescue():
                 self._say_how_to_continue("the env failed")
-            if self._tracker and not isinstance(error, KeyboardInterrupt):
-                self._tracker.finish(exit_code=int(error is not None), signalled=isinstance(error, SystemExit))
+            tracker = None if isinstance(error, KeyboardInterrupt) else self._tracker
+            if tracker and tracker.finish(failed=error is not None, signalled=isinstance(error, SystemExit)):
+                raise SystemExit(0)  # an agent counts any other exit as a failure, and quits after a few
             is_refused = isinstance(error, UnfitWrapper) or (isinstance(error, EnvFault) and not self._at.step)
             if is_refused and self._saved_step is None:
                 for name in self._keeper.created:  # so that the same command can follow once the env is mended
@@ -206,7 +208,9 @@ class Run:
         if args.track:
             self._tracker = Tracker(args, self.dir.resolve().name, config.get("wandb_id"), self._signals)
             config["wandb_id"] = self._tracker.run.id
+            args = dataclasses.replace(args, **self._tracker.place)  # an agent's, for a resume by hand
         start.keep_script(self.dir, config, self._agent.script, step)
+        config["modules"] = with_edits(config.get("modules", {}) if step else {}, loaded_modules(self._agent.script))
         self._keeper.config = config
         self._keeper.set_aside_results(args.total_timesteps)  # a run that is being extended is unfinished again
         if step > self._offline_steps and self._scheduled and "args" in config:

@@ -54,11 +54,19 @@ class Tracker:
         with self._survived():
             self.run.save(path.absolute(), base_path=path.absolute().parent, policy="now", glob=False)
 
-    def finish(self, exit_code: int, signalled: bool) -> None:
+    @property
+    def place(self) -> dict[str, Any]:
+        """The flags that lead to this run's project."""
+        return {"wandb_project_name": self.run.project, "wandb_entity": self.run.entity or None}
+
+    def finish(self, failed: bool, signalled: bool) -> bool:
+        """True if the run's sweep stopped it on purpose."""
+        is_dismissed = signalled and self.in_sweep and self._was_stopped_on_purpose()
         with self._survived():
-            if signalled and self.in_sweep and not self._was_stopped_on_purpose():
+            if signalled and self.in_sweep and not is_dismissed:
                 self.run.mark_preempting()  # with a non-zero exit, this puts the run back in the sweep's queue
-            self.run.finish(exit_code=exit_code)
+            self.run.finish(exit_code=int(failed and not is_dismissed))
+        return is_dismissed
 
     def _stop(self) -> None:
         """wandb calls this, on its own thread, for a run that was stopped from its page or by early termination."""
