@@ -13,7 +13,7 @@ import onefile_envs  # noqa: F401 (registers the tank)
 
 
 def main(method: Literal["iql", "td3_bc"], env_id: str, dataset: Path, updates: int, width: int, seed: int) -> None:
-    """Settings are d3rlpy's defaults, with the scalers of its own reproductions, and IQL's expectile at our 0.8."""
+    """Settings are d3rlpy's defaults, with the scalers of its own reproductions, our batches and our expectile."""
     d3rlpy.seed(seed)
     file = np.load(dataset) if dataset.suffix == ".npz" else h5py.File(dataset)
     observations, actions, rewards, terminals = (
@@ -28,6 +28,7 @@ def main(method: Literal["iql", "td3_bc"], env_id: str, dataset: Path, updates: 
     shared = {
         "actor_encoder_factory": layers,
         "critic_encoder_factory": layers,
+        "batch_size": 128,
         "observation_scaler": d3rlpy.preprocessing.StandardObservationScaler(),
         "action_scaler": d3rlpy.preprocessing.MinMaxActionScaler(),
         "reward_scaler": d3rlpy.preprocessing.StandardRewardScaler(),

@@ -12,13 +12,13 @@ parameters:
     value: 50000
   seed:
     values: [1, 2, 3]
-  temp_online:
+  pull:
     distribution: log_uniform_values
-    min: 0.1
-    max: 10.0
-  tau_actor:
-    values: [0.0005, 0.005]
-  critic_warmup:
-    values: [0, 2500, 5000]
-  symmetric:
-    values: [false, true]
+    min: 0.03
+    max: 3.0
+  pull_half_life:
+    values: [2000, 15000]
+  exploration_noise:
+    values: [0.05, 0.1, 0.2]
+  n_step:
+    values: [3, 5]

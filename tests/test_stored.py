@@ -17,6 +17,7 @@ RELEASE = ROOT / "tests/data/release-2"
 STORED = json.loads((RELEASE / "returns.json").read_text())
 RUNS = [pytest.param(name, marks=[needs_star] * (name == "ppo_star")) for name in STORED]
 OWN_CODE = ("td3_tank", "sac_masked", "sac_lanes")  # a later release may give such an env other episodes
+NAMES = ("observation_names", "action_names")
 FIRST = ROOT / "tests/data/release-1"
 FIRST_STORED = json.loads((FIRST / "returns.json").read_text())
 FIRST_RUNS = [pytest.param(name, marks=[needs_star] * (name == PPO)) for name in FIRST_STORED]
@@ -51,7 +52,10 @@ def test_a_stopped_run_resumes_whole_with_the_flags_that_it_had(name, capsys):
     call(STORED[name]["script"], "--resume --run-dir", run_dir)
     printed = capsys.readouterr()
     assert f"from step {STORED[name]['stopped_at']}" in printed.out and "exact" not in printed.err
-    assert had.items() <= json.loads((run_dir / "config.json").read_text())["args"].items()
+    has = json.loads((run_dir / "config.json").read_text())["args"]
+    if name == "offline_imported":  # its names were arguments of the env that stood in, and are flags now
+        has["env_kwargs"] += [f"{key}={json.dumps(has[key], separators=(',', ':'))}" for key in NAMES]
+    assert had.items() <= has.items()
     assert results(run_dir)["global_step"] == STORED[name]["global_step"]
     assert {tag: scalars(run_dir)[tag][: len(rows)] for tag, rows in logged.items()} == logged
     if name not in OWN_CODE:  # another CPU rounds differently

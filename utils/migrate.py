@@ -31,6 +31,14 @@ SAC_MODEL = dict.fromkeys(("action_mask", "mask_method", "normalize_reward", "no
 SAC_MODEL |= {"multi_pass": False, "critic_norm": False}
 SAC_RUN = SAC_MODEL | {"updates_per_step": 1.0, "max_alpha": None, "equal_weights": False}
 PPO_MODEL = {"controller": "central", "mirror": False}
+OFFLINE_MODEL = {"critic_activation": "relu", "value_unit": 1.0}
+OFFLINE_RUN = OFFLINE_MODEL | {
+    "n_step": 1,
+    "pull": 0.0,
+    "average_critics": False,
+    "anneal_lr": False,
+    "track_obs": False,
+}
 CLEANRL_MODEL = {"hidden_sizes": [256, 256], "critic_activation": "relu", "normalize_reward": False}
 RELEASED_SCRIPTS = {"1eb8ba48a5cc", "427b3ad32061", "ce1c6b06b160", "e85aeaab331c"}  # their checksums' starts
 RELEASED_SCRIPTS |= {"55fb413ba7b3", "0aa2ebcf8571", "ece49ae34dc9", "39ecb5efcf66"}
@@ -44,6 +52,8 @@ def config(stored: dict[str, Any], run_dir: Path) -> dict[str, Any]:
         return stored
     flags: dict[str, Any] = {"wrappers": [], "num_envs": 1} | _flags(stored["args"], stored["format_version"])
     flags = (SAC_RUN if "log_std_min" in flags else PPO_MODEL if "segments_per_arm" in flags else {}) | flags
+    if "noise_scale" in flags:  # which was the exploration's too
+        flags = OFFLINE_RUN | {"exploration_noise": flags["noise_scale"]} | flags
     new: dict[str, Any] = {"steering": STEERING, "earlier_lengths": _earlier_lengths(flags, run_dir)}
     if stored["format_version"] == 1:
         model, frequency = run_dir / stored.get("model", RESULTS), stored["args"].get("checkpoint_frequency", 0)
@@ -150,7 +160,7 @@ def model(stored: dict[str, Any], run_config: dict[str, Any] | None, run_dir: Pa
 def _flax_weights(settings: dict[str, Any], entries: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags that such a model implies, and its list's entries by their fields. A copy's own are #0, #1, ..."""
     if "hidden_dims" in settings:
-        former, names = {}, ["actor", "critics", "value", "obs_moments", "reward_scale"]
+        former, names = OFFLINE_MODEL, ["actor", "critics", "value", "obs_moments", "reward_scale"]
     elif "segments_per_arm" in settings:
         former, names = PPO_MODEL, ["actor", "critic", "obs_moments"]
     else:

@@ -8,7 +8,7 @@ next observation. A step of another length than the usual, a missing value or a 
 """
 
 import argparse
-import codecs
+import csv
 import re
 import sys
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from onefile_tools.importing.cells import plain
 from onefile_tools.importing.formula import Formula
 from onefile_tools.importing.log import Log, Reading, renaming
 from onefile_tools.importing.table import Table
+from onefile_tools.importing.times import seconds
 from utils.datasets.storing import free_path, new_dataset
 from utils.errors import UserError, importing_extra, plain_errors
 
@@ -67,9 +68,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not (args.action or args.switch):
         parser.error("--action or --switch is needed")
     try:
-        codecs.lookup(args.encoding)
+        "".encode(args.encoding)
+        seconds("", args.time_format or "")
     except LookupError:
         parser.error(f"there is no --encoding {args.encoding}")
+    except re.error:
+        parser.error(f"--time-format {args.time_format} has a part twice; %m is the month, and %M the minute")
     return args
 
 
@@ -163,7 +167,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         reading = Reading(list(dict.fromkeys([*args.obs, *args.action, *typed.values()])), args)
         log = reading.read()
-    except (duckdb.Error, CalamineError, OSError, UnicodeError) as error:
+    except csv.Error as error:
+        raise UserError(f"cannot read {args.table}: {error}, as where a quote is never closed") from error
+    except (duckdb.Error, CalamineError, OSError, EOFError, UnicodeError) as error:
         raise UserError(f"cannot read {args.table}: {getattr(error, 'strerror', None) or str(error)[:300]}") from error
     obs_names, action_names = list(map(reading.name, args.obs)), list(map(reading.name, args.action))
     for both in (each for each in args.obs if reading.places[each] in map(reading.places.get, args.action)):

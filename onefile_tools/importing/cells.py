@@ -16,7 +16,8 @@ HALF_WRITTEN = "(half written)"  # stands for a cell that may have been cut shor
 WORDS = {"on": 1.0, "off": 0.0, "true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")  # as 1,013 or 1.013,25
 PLAIN_NUMBERS = re.compile(r"[-+.,\deE\n]*")
-FAR, FAR_IF_LONE = 5, 100  # times the range of the rest of the column
+FAR, FAR_IF_LONE, FAR_IF_USUAL = 5, 100, 1  # times the range of the rest of the column
+USUAL_MARKS = np.array([999, 999.9, 9999, 9999.9, 99999, 999999, 32767, 32768, 65535], np.float32)
 
 
 class Cell(NamedTuple):
@@ -78,7 +79,7 @@ class Numbers(Column):
         super().__init__(name)
         self.decimal = decimal
         self.special = {"": blank} | dict.fromkeys(map(plain, (HALF_WRITTEN, *marks)), math.nan)
-        self.marks = [number(mark)[0] for mark in marks]
+        self.marks = [number(mark)[0] for mark in marks if plain(mark) not in WORDS]
 
     def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
         # Cells that can show no new way of writing are read at once, which is several times as fast.
@@ -139,7 +140,7 @@ def check_for_marks(name: str, values: np.ndarray, lines: np.ndarray, genuine: S
     else:  # a few levels, such as 0 and 100, have no range to judge by
         low = high = float(distinct[counts.argmax()])
         spread = max(abs(low), 99)
-    reach = np.where(counts > 1, FAR, FAR_IF_LONE) * spread
+    reach = np.where(np.isin(abs(distinct), USUAL_MARKS), FAR_IF_USUAL, np.where(counts > 1, FAR, FAR_IF_LONE)) * spread
     is_far = (distinct < low - reach) | (distinct > high + reach)
     for value in distinct[is_far & ~np.isin(distinct, np.array([number(text)[0] for text in genuine], np.float32))]:
         rows = np.flatnonzero(values.astype(np.float32) == value)
@@ -162,6 +163,6 @@ class Labels(Column):
     def values(self) -> np.ndarray:
         values = super().values()
         is_named = ~np.isnan(values)
-        if is_named.sum() == len(self.numbers) - 2:  # each stands once, at its episode's start, or there is none
+        if not (is_named[1:] & is_named[:-1]).any():  # they stand only at the episodes' starts
             return np.cumsum(is_named, dtype=np.float64)
         return values

@@ -1,7 +1,6 @@
 """Reads the columns that the flags name, and refuses what is unclear in them."""
 
 import argparse
-import csv
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -67,18 +66,15 @@ class Reading:
         terminal = Numbers(self.spelt[args.terminal], (), args.decimal, blank=0) if args.terminal else None
         episode, time = Labels(self.spelt[args.episode]) if args.episode else None, None
         readers: list[Column] = [*self.columns.values(), *filter(None, (terminal, episode))]
-        try:
-            for numbers, cells in table.blocks():
-                lines.extend(numbers)
-                for reader, column in zip(readers, cells, strict=False):
-                    reader.add(numbers, column)
-                if args.time:
-                    moments = list(map(" ".join, zip(*cells[-2:], strict=True))) if args.time[1:] else cells[-1]
-                    name = " and ".join(self.spelt[typed] for typed in args.time)
-                    time = time or times_like(name, moments, args.time_format, args.decimal)
-                    time.add(numbers, moments)
-        except csv.Error as error:
-            raise UserError(f"cannot read {args.table} up to line {table.lines:,}: {error}; close its quotes") from None
+        for numbers, cells in table.blocks():
+            lines.extend(numbers)
+            for reader, column in zip(readers, cells, strict=False):
+                reader.add(numbers, column)
+            if args.time:
+                moments = list(map(" ".join, zip(*cells[-2:], strict=True))) if args.time[1:] else cells[-1]
+                name = " and ".join(self.spelt[typed] for typed in args.time)
+                time = time or times_like(name, moments, args.time_format, args.decimal)
+                time.add(numbers, moments)
         if len(table.broken) > max(len(lines), 1):
             raise UserError(
                 f"most lines of {args.table}, as line {table.broken[0]:,}, lack the header's number of cells"

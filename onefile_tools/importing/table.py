@@ -3,13 +3,16 @@
 import csv
 import difflib
 import glob
+import gzip
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
-from onefile_tools.importing.cells import HALF_WRITTEN, distance, plain
+from onefile_tools.importing.cells import HALF_WRITTEN, distance, number, plain
 from utils.errors import UserError
 
 HEADER_WITHIN, BLOCK, RECENT = 50, 2000, 100  # rows
@@ -43,9 +46,10 @@ class Table:
         self._take_header(top[at][1])
         self.names = [top[at][1][place].strip() for place in self.places]  # as the file spells them
         self.rows = chain(top[at + 1 :], rows)
-        usual = Counter(len(row) for _, row in top[at + 1 :]).most_common(1)
-        # Some programs leave out the blank cells at the end of a line.
-        self.widths |= {width for width, _ in usual if max(self.places) < width < self.width}
+        # Some programs leave out the blank cells at the end of each line, and some add one.
+        first = [row for _, row in top[at + 1 : at + 1 + LASTING] if any(row)]
+        for width, _ in Counter(len(row) for row in first if not any(row[self.width :])).most_common(1):
+            self.widths |= {width} if width > max(self.places) else set()
 
     def blocks(self) -> Iterator[tuple[list[int], list[Row]]]:
         """Some rows' line numbers, and their cells in each wanted column."""
@@ -66,7 +70,7 @@ class Table:
             is_usual = len(row) in self.widths and self.signs.isdisjoint(row) and any(row)
             if not is_usual and self._is_no_row(line, row):
                 continue
-            is_wider = not is_usual and len(row) not in self.widths and any(row[self.width :])
+            is_wider = len(row) > self.width and len(row) not in self.widths
             if wider and not (is_wider and len(row) == len(wider[0][1])):
                 self._leave_out_broken(wider)
             if is_wider:
@@ -74,7 +78,7 @@ class Table:
                 if len(wider) == LASTING:
                     yield from self._with_new_columns(wider)
                     wider = []
-            elif len(row) < self.width and len(row) not in self.widths:
+            elif len(row) not in self.widths:
                 self._leave_out_broken([(line, row)])
             else:
                 self.recent.append(row)
@@ -84,6 +88,7 @@ class Table:
     def _is_no_row(self, line: int, row: Row) -> bool:
         if not any(cell.strip() for cell in row):
             self.left_out["blank"] += 1
+            self.breaks += [line] * (len(row) > 1)  # a logger may write a step at which it read nothing
         elif 2 * self._columns_in(row) > len(self.wanted):
             self._take_header(row, f" in its header on line {line:,}")
             self.left_out["headers and titles"] += 1
@@ -124,6 +129,7 @@ class Table:
         self.pick, self.widths = itemgetter(*self.places), {self.width, len(header)}
         # Only a row with one of these cells is looked at closely.
         words = {*TOTALS, *(f"{word}:" for word in TOTALS), *chain(*self.wanted), *self.pick(header)}
+        words = {word for word in words if number(word)[1] == "unread"}
         self.signs = {spell(word) for word in words for spell in (str, str.lower, str.upper, str.title, str.capitalize)}
         self.recent.clear()
 
@@ -154,7 +160,8 @@ class Table:
         def columns_with(delimiter: str) -> int:
             return max(map(self._columns_in, csv.reader(top, delimiter=delimiter, skipinitialspace=True)), default=0)
 
-        with self.path.open(encoding=encoding, errors="backslashreplace", newline="") as file:
+        open_text: Any = gzip.open if self.path.suffix == ".gz" else open
+        with open_text(self.path, "rt", encoding=encoding, errors="backslashreplace", newline="") as file:
             top = list(islice(file, HEADER_WITHIN))
             self.delimiter = max(",;\t|", key=columns_with)
             for row in csv.reader(text(chain(top, file)), delimiter=self.delimiter, skipinitialspace=True):
@@ -164,7 +171,7 @@ class Table:
                     ):
                         raise UserError(f"a quote on line {line:,} of {self.path} takes in the rows below; close it")
                     self.left_out["further lines of a quoted cell"] += self.lines - line
-                if is_unfinished and row and self._may_be_cut_short(row, top):
+                if is_unfinished and row and number(row[-1])[1] != "word" and self._may_be_cut_short(row, top):
                     row[-1] = HALF_WRITTEN
                 yield line, row
                 line = self.lines + 1
@@ -194,7 +201,7 @@ class Table:
             raise UserError(f"the sheets {' and '.join(fitting)} of {self.path} have these columns; give --sheet")
         rows = sheets[max(counts, key=counts.__getitem__)].to_python(skip_empty_area=False)
         self.lines = len(rows)
-        return enumerate((list(map(str, row)) for row in rows), 1)
+        return enumerate(([str(x.total_seconds() if isinstance(x, timedelta) else x) for x in row] for row in rows), 1)
 
     def _parquet(self) -> Rows:
         import duckdb

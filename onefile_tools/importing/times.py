@@ -14,7 +14,7 @@ from utils.errors import UserError
 
 DATE_AND_CLOCK = re.compile(
     r"\s*(?:(?P<date>[^:]*?\w)[\sT,]+(?:00:00:00 )?)??"  # a spreadsheet's date may come with a midnight of its own
-    r"(?P<hour>[012]?\d):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s*(?P<half>[AaPp][Mm])?"
+    r"(?P<hour>\d+):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s*(?P<half>[AaPp][Mm])?"
     r"\s*(?:[A-Z]{1,5})?\s*(?:(?P<sign>[-+])(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?\s*"
 )
 ISO_LINES = re.compile(r"(?:\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+\n)*")

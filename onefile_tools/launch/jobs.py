@@ -109,8 +109,7 @@ def variant_folder(out: Path, script: Path, label: str, identity: bytes) -> Path
     """The one of this `identity` whose runs imported the user's own modules as they are now, under any label."""
     version = folder.checksum(identity)[:8]
     path = next(out.glob(f"{folder.safe_name(script.stem)}*-{version}"), out / f"{label}-{version}")
-    records = ((folder.read_json(config) or {}).get("modules", {}) for config in path.glob(f"*/{folder.CONFIG}"))
-    is_outdated = any(are_edited(modules, script.parent) for modules in records)
+    is_outdated = any(are_edited(folder.read_json(config) or {}) for config in path.glob(f"*/{folder.CONFIG}"))
     return variant_folder(out, script, label, identity + b"\n") if is_outdated else path
 
 

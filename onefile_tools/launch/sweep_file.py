@@ -96,7 +96,7 @@ def _sweep(config: Any, typed: list[str]) -> Sweep:
     if method == "grid" and (ranges := [name for name, axis in space.items() if callable(axis)]):
         raise ValueError(f"a grid needs a list of values for {ranges[0]}")
     if callable(seeds):
-        seeds = list(map(str, range(int(seeds(0)), int(seeds(1)) + 1)[:MOST_VALUES]))
+        seeds = list(dict.fromkeys(seeds((place + 0.5) / MOST_VALUES) for place in range(MOST_VALUES)))
     listed, further = list(map(int, seeds or [])), [word for word in python if word != sys.executable]
     search = method, metric["name"], metric["goal"]
     identity = yaml.safe_dump([*search, rules, further + always, *listed[20:21]])

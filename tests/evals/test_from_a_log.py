@@ -111,7 +111,10 @@ def test_from_a_table_to_a_controller_and_on_into_the_env(capsys, monkeypatch):
         total += reward
     assert total == pytest.approx(played, rel=1e-4)
 
-    call(O2O, "--init-from run --env-id HeatedTank-v0 --total-timesteps 20 --eval-episodes 1 --run-dir online")
+    call(
+        O2O,
+        "--init-from run --env-id HeatedTank-v0 --no-track-obs --total-timesteps 20 --eval-episodes 1 --run-dir online",
+    )
     assert scalars("online")["eval/mean_return"] == [(0, pytest.approx(played)), (20, pytest.approx(played))]
     assert "does not lie within the env's actions" in refusal(O2O, "--evaluate run --env-id ProbeTerminal-v0")
 

@@ -17,7 +17,7 @@ from utils.datasets import Dataset
 from wrappers.episodes import Steps
 
 # Without hidden layers every network is linear, so the arithmetic can be followed.
-ARGS = o2o.Args(env_id="Pendulum-v1", hidden_dims=(), gamma=0.5)
+ARGS = o2o.Args(preset="paper", env_id="Pendulum-v1", hidden_dims=(), gamma=0.5)
 
 
 def linear(*weights):
@@ -87,12 +87,49 @@ def test_the_online_target_by_hand(double, pick, backup, expected):
 
 def test_the_online_actor_loss_by_hand():
     state = state_with(actor_target=actor(0.2), critics=(linear(1, 2), linear(-50, -50)))
-    args = replace(ARGS, lmbda=2.5)
-    (loss, _), grads = jax.value_and_grad(o2o.online_actor_loss, has_aux=True)(actor(0.5), state, column(1, 0), 4, args)
+    args, now = replace(ARGS, lmbda=2.5), o2o.schedule(1, ARGS)._replace(alpha=4)
+    batch = Batch(column(1, 0), column(0.1, 0.9), None, None, None, extra={"is_logged": np.array([True, False])})
+    (loss, _), grads = jax.value_and_grad(o2o.online_actor_loss, has_aux=True)(actor(0.5), state, batch, now, args)
     # Q1 = 2 and 0, so lambda = 2.5 / 1. The distances are 0.3^2 and 0.
     assert loss == pytest.approx(-2.5 + 4 * 0.09 / 2, rel=1e-5)
     # Lambda is a constant, or Q would give no gradient. The slope of tanh is 0.75 and 1.
     assert grads["params"]["Dense_0"]["bias"][0] == pytest.approx(-2.5 * 1.75 + 4 * 0.3 * 0.75, rel=1e-5)
+    # The pull is on the logged row alone, 0.4 away. The mean of Q1 = 2, 0 and Q2 = 2, -2 is 2, -1.
+    state = state._replace(critics=(linear(1, 2), jax.tree.map(lambda x: x - 2, linear(7, 0))))
+    loss, _ = o2o.online_actor_loss(
+        actor(0.5), state, batch, now._replace(alpha=0, pull=3), replace(args, average_critics=True)
+    )
+    assert loss == pytest.approx(-2.5 / 1.5 * 0.5 + 3 * 0.4**2, rel=1e-5)
+
+
+def test_the_schedule_by_hand():
+    flags = dict(
+        total_timesteps=400, critic_warmup=101, pull=0.8, pull_half_life=50, share_half_life=100, temp_online=2
+    )
+    args = o2o.Args(**flags, exploration_noise=0.2, noise_decay=0.5)
+    assert o2o.schedule(1, args) == (2, 0.8, 0.5, 1, 0.2)
+    assert o2o.schedule(201, args) == pytest.approx((2 * 0.55, 0.2, 0.25, 0.5, 0.15))
+    assert o2o.schedule(400, args).share == 0.1
+    assert o2o.schedule(500_001, ARGS) == pytest.approx((2 * 0.55, 0, 0, 1, 0.2))  # the paper's: only alpha moves
+
+
+@pytest.mark.parametrize("kind", ["dataset", "buffer"])
+def test_n_steps_stop_at_an_episodes_end_and_each_is_shifted(kind):
+    obs, rewards = np.arange(7.0)[:, None] * np.ones(3), np.array([1.0, 2, 4, 8, 16, 32, 64])
+    terminated, truncated = np.arange(7) == 3, np.arange(7) == 5
+    if kind == "dataset":
+        columns = dict(observations=obs, next_observations=obs + 1, actions=np.zeros(7), rewards=rewards)
+        np.savez("a.npz", **columns, terminals=terminated, timeouts=truncated)
+        source = Dataset("a.npz", o2o.build_env(ARGS))
+    else:
+        source = ReplayBuffer(9, Box(0, 9, (3,)), Box(0, 1, (1,)))
+        for row in np.arange(7)[:, None]:
+            source.add_steps(obs[row], 0 * row, Steps(obs[row] + 1, rewards[row], terminated[row], truncated[row], {}))
+    args = replace(ARGS, n_step=3, reward_shift=-1)
+    batch = o2o.prepare(state_with(reward_scale=2), o2o.look_ahead(source, np.array([0, 2, 4, 6]), args), args)
+    assert batch.reward.tolist() == [2 * 3 - 1.75, 2 * 8 - 1.5, 2 * 32 - 1.5, 2 * 64 - 1]
+    assert (args.gamma * (1 - batch.terminated)).tolist() == [1 / 8, 0, 1 / 4, 1 / 2]
+    assert batch.next_obs[np.array([0, 2, 3]), 0].tolist() == [3, 6, 7]
 
 
 @pytest.mark.parametrize(("symmetric", "preload", "share"), [(True, 0, 0.5), (True, 30, 0.875), (False, 30, 0.75)])
@@ -102,7 +139,9 @@ def test_both_ways_of_mixing(symmetric, preload, share):
     obs, ends = np.zeros((10, 3)), np.ones(10, bool)
     buffer.add_steps(obs, obs[:, :1], Steps(obs, np.ones(10), ends, ends, {}))  # Pendulum's own rewards are negative
     args = replace(ARGS, symmetric=symmetric, batch_size=20_000)
-    batch = o2o.mixed_batch(dataset, np.arange(preload), buffer, np.random.default_rng(0), args)
+    rng = np.random.default_rng(0)
+    batch = o2o.mixed_batch(dataset, np.arange(preload), buffer, o2o.schedule(1, args).share, rng, args)
+    assert (batch.extra["is_logged"] == (batch.reward < 0)).all()
     assert len(batch.reward) == 20_000 and np.mean(batch.reward < 0) == pytest.approx(share, abs=0.01)
     assert len(set(batch.reward)) == 1 + (len(dataset) if symmetric else preload)
 
@@ -120,10 +159,12 @@ def test_both_phases_see_the_same_reward_scale():
 
 
 @pytest.mark.slow
-def test_steps_tags_and_the_annealed_weight(capsys):
+def test_steps_tags_and_the_annealed_weight(capsys, monkeypatch):
+    monkeypatch.setattr("utils.run.console.SECONDS_BETWEEN_LINES", 0)
     call(O2O, SHORT[O2O], "--temp-online 2 --discount 0.9 --reference-scores -2000 0 --run-dir run")
-    assert "3 episodes, 600 transitions (597 usable)" in capsys.readouterr().out
-    logged, final = scalars("run"), results("run")
+    printed, logged, final = capsys.readouterr().out, scalars("run"), results("run")
+    assert "3 episodes, 600 transitions (597 usable)" in printed
+    assert f"step 100/450, offline 67%, critic_loss {logged['losses/critic_loss'][0][1]:.3g}, " in printed
     assert [step for step, _ in logged["eval/mean_return"]] == [150, 450] and final["global_step"] == 450
     assert [step for step, _ in logged["losses/value_loss"]] == [100, 150]
     for step, weight in logged["losses/regularizer_weight"]:
@@ -135,7 +176,9 @@ def test_steps_tags_and_the_annealed_weight(capsys):
 
 def test_init_from_takes_the_offline_result_with_its_dataset_and_skips_pre_training():
     call(O2O, SHORT[O2O], "--run-dir parent")
-    call(O2O, "--init-from parent --total-timesteps 20 --batch-size 16 --eval-episodes 2 --run-dir child")
+    call(
+        O2O, "--init-from parent --no-track-obs --total-timesteps 20 --batch-size 16 --eval-episodes 2 --run-dir child"
+    )
     (_, at_hand_over), (_, at_the_end) = scalars("parent")["eval/mean_return"]
     assert scalars("child")["eval/mean_return"] == [(0, at_hand_over), (20, at_hand_over)]
     assert at_hand_over != at_the_end
@@ -178,7 +221,9 @@ def test_a_checkpoint_refers_to_its_dataset_which_may_move_but_not_change():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--vanilla", "--no-vanilla --no-double-q --no-double-q-online --dropout-rate 0.1"])
+@pytest.mark.parametrize(
+    "flags", ["--vanilla", "--no-vanilla --no-double-q --no-double-q-online --dropout-rate 0.1", "--preset log"]
+)
 def test_it_finds_the_best_action_in_uniform_data_and_improves_on_it(flags):
     unit = np.random.default_rng(0).uniform(-1, 1, (2000, 2))
     rewards, ones = 1 - ((unit - [0.5, -0.5]) ** 2).sum(1), np.ones(2000)

@@ -1,5 +1,6 @@
 """rl-import: tables as people save them, read back with Minari itself."""
 
+import gzip
 import resource
 import subprocess
 import sys
@@ -169,6 +170,15 @@ TWO_WAYS = text(rows(spelling="%d/%m/%Y %H:%M", start=datetime(2026, 1, 2, 23, 5
         (text([]), "", "no rows below its header"),
         ("", "", "log.csv"),
         (CLEAN.replace("air", "air °C").encode("latin-1"), "", "see --encoding"),
+        (CLEAN, "--time-format %d/%m/%Y_%H:%m", "has a part twice"),
+        (CLEAN.replace("12.25", "-999"), "", "-999.0 in 1 row(s)"),
+        (
+            text(
+                [[*row, ""] for row in rows()[:15]] + [[1, *row, ""] for row in rows()[15:]], header=[*HEADER, "note"]
+            ),
+            "",
+            "from line 17 on",
+        ),
         (CLEAN, "--encoding klingon", "no --encoding klingon"),
     ],
     ids=lambda value: value if len(value) < 40 else "",
@@ -200,13 +210,14 @@ def test_one_table_in_random_dialects_with_random_faults_has_no_false_transition
 
     def write(cells):
         quote = rng.choice(["", '"'])
-        lines.append(delimiter.join(quote + cells[at] + quote for at in order) + rng.choice(["\n", "\r\n"]))
+        note = delimiter + "note" * (cells is HEADER) if seed % 2 else ""  # a last column that stays blank
+        lines.append(delimiter.join(quote + cells[at] + quote for at in order) + note + rng.choice(["\n", "\r\n"]))
 
     write(HEADER)
     faults = ["blank", "header", "short", "long", "text", "mark", "empty"] + ["lost", "back", "twice"] * has_time
     for row in range(200):
         fault = rng.choice(faults) if rng.random() < 0.1 else None
-        spoilt |= {row} if fault not in (None, "blank") else set()
+        spoilt |= {row} if fault else set()
         clock += timedelta(minutes=-20 if fault == "back" else 1)
         cells = [clock.strftime(spelling), f"{row}{decimal}25", f"{row % 3}{decimal}5", str(row % 7), "-1"]
         if fault == "blank":
@@ -236,7 +247,7 @@ def test_only_steps_of_the_usual_length_count_and_nothing_is_sorted_across_a_clo
     assert steps(dataset) == [[0, 1, 2, 3], [4, 5, 6], [8, 9, 10], [11, 12, 13]]
 
 
-@pytest.mark.parametrize(("labels", "lengths"), [({}, [29]), ({0: "a", 10: "b"}, [9, 19])])
+@pytest.mark.parametrize(("labels", "lengths"), [({}, [29]), ({0: "a", 10: "b", 20: "a"}, [9, 9, 9])])
 def test_an_episode_column_may_be_blank_or_name_only_the_starts_and_the_time_have_two_columns(labels, lengths):
     table = [[*row[0].split(), *row[1:], labels.get(at, "")] for at, row in enumerate(rows())]
     dataset = imported(
@@ -255,6 +266,18 @@ def test_the_flags_that_settle_a_doubt():
     assert steps(dataset) == [list(range(990, 1010)), list(range(1011, 1020))]
     assert dataset[0].observations[:5, 1].tolist() == [1, 0, 0, 0, 1] and dataset[0].rewards[5] == -999
     assert dataset.storage.metadata["switches"] == []
+
+
+def test_without_a_time_an_empty_row_cuts_and_a_word_that_is_missing_is_not_its_number():
+    content = "0,1,2,3\n0,0,1,False\n1,1,1,False\n,,,\n3,2,0,False\n4,0,1,False\nOFF,1,2,False\n6,0,1,False\n7,1,5,True"
+    dataset = imported(
+        gzip.compress(content.encode()), "--obs 0 --action 1 --reward 2 --terminal 3 --missing OFF", "a.gz"
+    )
+    assert steps(dataset) == [[0, 1], [3, 4], [6, 7, 7]] and dataset[2].terminations[-1]
+
+
+def test_an_elapsed_time_may_pass_a_day():
+    assert imported(text([[f"{5 * at}:00:00", *row[1:]] for at, row in enumerate(rows())])).total_steps == 29
 
 
 PLANT = (

@@ -126,6 +126,8 @@ def test_grids_and_seed_ranges_have_wandbs_values():
     assert sweep.space == {"--n": list(map(str, range(1, 31))), "--x": ["0.1", "0.35", "0.6"]}
     assert sweep.seeds == read_sweep(write_sweep(parameters=rules | {"seed": {"min": 1, "max": 50}}), []).seeds
     assert sweep.seeds == list(range(1, 51))
+    weighted = {"values": [42, 7], "probabilities": [0.9, 0.1]}
+    assert read_sweep(write_sweep(parameters=rules | {"seed": weighted}), []).seeds == [42, 7]
 
 
 @pytest.mark.slow

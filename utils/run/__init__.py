@@ -17,7 +17,7 @@ from utils.events import EventLog, markdown_table
 from utils.flags.run_args import RunArgs, as_json, flags_of, outward_flags
 from utils.generators import GlobalGenerators
 from utils.machine import usable_cores
-from utils.own_modules import loaded_modules, with_edits
+from utils.own_modules import note_modules
 from utils.ranges import Role, with_role
 from utils.run import checkpoint, start
 from utils.run.console import Progress, unbreakable_output
@@ -121,6 +121,7 @@ class Run:
     def log(self, step: int, metrics: Mapping[str, Any], every: int = 1) -> None:
         """Write the metrics once in `every` steps. A NaN or an infinity in any of them stops the run."""
         self._metrics.log(step, metrics, every)
+        self._progress.add_metrics(step, metrics)
 
     def log_episodes(self, step: int, steps: Any) -> None:
         """Every episode that ended in `steps`, which is what `envs.step` gave."""
@@ -210,7 +211,7 @@ class Run:
             config["wandb_id"] = self._tracker.run.id
             args = dataclasses.replace(args, **self._tracker.place)  # an agent's, for a resume by hand
         start.keep_script(self.dir, config, self._agent.script, step)
-        config["modules"] = with_edits(config.get("modules", {}) if step else {}, loaded_modules(self._agent.script))
+        note_modules(config, self._agent.script, has_trained=step > 0)
         self._keeper.config = config
         self._keeper.set_aside_results(args.total_timesteps)  # a run that is being extended is unfinished again
         if step > self._offline_steps and self._scheduled and "args" in config:
@@ -230,7 +231,7 @@ class Run:
         if self._saved_step is None:
             events.text("hyperparameters", markdown_table(flags_of(args)))
         print(f"resuming {self.dir} from step {step}" if step else f"training in {self.dir} on {device}")
-        self._progress = self._cleanup.enter_context(closing(Progress(step, self._last_step)))
+        self._progress = self._cleanup.enter_context(closing(Progress(step, self._last_step, self._offline_steps)))
         self._metrics = Metrics(events, self._tracker, self._at)
 
     def _model(self, state: Any) -> bytes:

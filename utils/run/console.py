@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from statistics import fmean
 from typing import Any, TextIO
@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 30
+NO_EPISODE = "no episode has ended"
 
 
 class Unbreakable:
@@ -41,8 +42,8 @@ def unbreakable_output() -> Iterator[None]:
 
 
 class Progress:
-    def __init__(self, step: int, total: int) -> None:
-        self.total = total
+    def __init__(self, step: int, total: int, offline_steps: int = 0) -> None:
+        self.total, self.offline_steps, self.news = total, offline_steps, NO_EPISODE
         self.returns: deque[float] = deque(maxlen=10)
         self.line_step, self.line_time = step, time.monotonic()
         # `miniters`, or the bar would keep the stride of the much faster warm-up.
@@ -52,7 +53,19 @@ class Progress:
 
     def add_return(self, value: float) -> None:
         self.returns.append(value)
-        self.bar.set_postfix_str(f"return {fmean(self.returns):.4g}", refresh=False)
+        self._show(f"return {fmean(self.returns):.4g}")
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """The offline phase has no returns, so its losses are shown."""
+        if 0 < step <= self.offline_steps:
+            losses = (f"{tag.removeprefix('losses/')} {metrics[tag]:.3g}" for tag in metrics if "losses/" in tag)
+            self._show(", ".join([f"offline {step / self.offline_steps:.0%}", *losses]))
+        elif self.news.startswith("offline"):
+            self._show(NO_EPISODE)
+
+    def _show(self, news: str) -> None:
+        self.news = news
+        self.bar.set_postfix_str(news, refresh=False)
 
     def say(self, news: str) -> None:
         self.bar.write(news, file=sys.stdout)
@@ -60,11 +73,10 @@ class Progress:
     def advance(self, step: int) -> None:
         if not self.bar.disable:
             self.bar.update(step - self.bar.n)
-        elif (elapsed := time.monotonic() - self.line_time) >= SECONDS_BETWEEN_LINES:
+        elif (elapsed := time.monotonic() - self.line_time) >= SECONDS_BETWEEN_LINES and step > self.line_step:
             rate = (step - self.line_step) / elapsed
-            recent = f"return {fmean(self.returns):.4g}" if self.returns else "no episode has ended"
             left = tqdm.format_interval((self.total - step) / rate)
-            print(f"step {step}/{self.total}, {recent}, {rate:.0f} steps/s, {left} left")
+            print(f"step {step}/{self.total}, {self.news}, {rate:.0f} steps/s, {left} left")
             self.line_step, self.line_time = step, time.monotonic()
 
     def close(self) -> None:
