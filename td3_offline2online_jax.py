@@ -9,7 +9,7 @@ demonstrations, and --preset log does so for a large, poor log. docs/offline-to-
 docs/from-a-log.md has the way without any env.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -30,7 +30,7 @@ from wrappers import Episodes, Policy, make_env, make_envs
 UPDATES_PER_CALL = 100  # offline
 LEAST_SHARE = 0.1  # of a batch, that a fading dataset keeps
 
-PRESETS = {
+PRESETS: dict[str, dict[str, Any]] = {
     "log": {
         "actor_lr": 2e-3,
         "critic_lr": 2e-3,
@@ -101,7 +101,7 @@ class Args(datasets.DatasetArgs):
     value_lr: flags.Positive = 1e-3  # offline: Adam's step size for V
     vanilla: bool = True  # offline: fit V with IQL's expectile loss; otherwise with XQL's Gumbel loss
     expectile: flags.Fraction = 0.8  # offline: the expectile of Q that V learns
-    loss_temp: flags.Positive = 1.0  # offline: beta, the unit of advantages in the actor's and the Gumbel loss
+    loss_temp: flags.Positive | None = None  # offline: beta, the unit of advantages; 1, or 0.3 without an env
     max_clip: flags.Positive = 7.0  # offline: limit on the Gumbel loss's exponent
     double_q: bool = True  # offline: use the lower of both target critics; otherwise the first
     dropout_rate: flags.ProperFraction | None = None  # offline: share of the actor's units that each update drops
@@ -137,6 +137,8 @@ class Args(datasets.DatasetArgs):
 
 def settle(args: Args) -> Args:
     args = datasets.with_dataset_settings(args)
+    if args.loss_temp is None:  # with no online phase to follow, the offline actor must take more of the gain
+        args = replace(args, loss_temp=1.0 if args.has_env else 0.3)
     if args.holdout and args.gamma == 1:
         raise UserError("a value is estimated only for --gamma below 1; --holdout 0 leaves the estimate out")
     if not (args.offline_steps or args.total_timesteps or args.eval_episodes):

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-import d3rlpy
 import gymnasium as gym
 import numpy as np
 import tyro
@@ -21,11 +20,13 @@ from utils import folder
 from utils.datasets import Dataset
 from utils.events import read_curve
 
-METHODS = {"AWAC": d3rlpy.algos.AWACConfig, "IQL": d3rlpy.algos.IQLConfig, "Cal-QL": d3rlpy.algos.CalQLConfig}
+METHODS = ("AWAC", "IQL", "Cal-QL")
 EPISODE, SMOOTHING = 200, 20  # steps, and episodes
 
 
 def fine_tune(method: str, seconds: float, seed: int) -> dict[str, Any]:
+    import d3rlpy  # installed apart, as it pins an older Gymnasium
+
     d3rlpy.seed(seed)
     args, start = o2o.AGENT.settled(o2o.Args(dataset="D4RL/door/human-v2", seed=seed)), time.monotonic()
     ours = o2o.build_env(args)
@@ -34,7 +35,7 @@ def fine_tune(method: str, seconds: float, seed: int) -> dict[str, Any]:
     data = d3rlpy.dataset.MDPDataset(rows.obs, rows.action, rows.reward, rows.terminated, 1.0 * (logged.successor < 0))
     networks = ("actor", "critic", "value")[: 2 + (method == "IQL")]
     layers = {f"{name}_encoder_factory": d3rlpy.models.VectorEncoderFactory(args.hidden_dims) for name in networks}
-    learner = METHODS[method](
+    learner = getattr(d3rlpy.algos, method.replace("-", "") + "Config")(
         batch_size=args.batch_size,
         observation_scaler=d3rlpy.preprocessing.StandardObservationScaler(),
         reward_scaler=d3rlpy.preprocessing.StandardRewardScaler(),
@@ -53,7 +54,7 @@ def fine_tune(method: str, seconds: float, seed: int) -> dict[str, Any]:
         learner.fit(data, **until(1 / 3))
     buffer = d3rlpy.dataset.MixedReplayBuffer(d3rlpy.dataset.create_fifo_replay_buffer(10**6, env=env), data, 0.5)
     with suppress(TimeoutError):
-        learner.fit_online(env, buffer, **until(1))
+        learner.fit_online(env, buffer, update_start_step=EPISODE + 1, **until(1))
     training = list(env.return_queue)
     for _ in range(args.eval_episodes):
         obs, _ = env.reset()

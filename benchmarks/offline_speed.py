@@ -15,7 +15,7 @@ import td3_offline2online_jax as script
 from benchmarks.timing import alternate
 from utils.datasets import Dataset
 
-ARGS = script.Args(env_id="Hopper-v5")
+ARGS = script.Args(env_id="Hopper-v5", loss_temp=1)
 
 
 def load(rows: int) -> Dataset:

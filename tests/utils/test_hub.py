@@ -124,7 +124,9 @@ def test_variants_get_a_repository_each_and_a_repeat_replaces_its_own(hub):
     plain, other = hub.repos
     assert plain == f"lab/plants-Dial-v0-{TD3}-seed1" and other.startswith(f"{plain}-")
     for files, run_dir in zip(hub.repos.values(), ("a2", "b2"), strict=True):
-        assert json.loads(files["config.json"]) == json.loads(Path(run_dir, "config.json").read_text())
+        config = json.loads(Path(run_dir, "config.json").read_text())
+        config["module_files"] = {name: Path(file).name for name, file in config["module_files"].items()}
+        assert json.loads(files["config.json"]) == config
         assert [name for name in files if "events" in name] == [log.name for log in Path(run_dir).glob("events.*")]
 
 

@@ -59,7 +59,8 @@ def held_in_training(count, launcher):
                 run_dir = dict(pairwise(process.cmdline())).get("--run-dir")
                 if run_dir and len(read_curve(Path(run_dir), "charts/SPS").steps) > 1:
                     process.suspend()
-                    held.add(process)
+                    if all(psutil.Process(thread.id).status() == "stopped" for thread in process.threads()):
+                        held.add(process)  # any sooner, and a thread could still take the next signal
         return len(held) == count
 
     wait_until(hold, launcher)

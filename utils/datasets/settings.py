@@ -46,6 +46,10 @@ class DatasetArgs(RunArgs):
     holdout: ProperFraction | None = None  # share of the data kept to judge by; by default 0.1 without an env
 
     @property
+    def has_env(self) -> bool:
+        return self.env_id != NO_ENV
+
+    @property
     def columns(self) -> LogColumns:
         return LogColumns(self.observation_names, self.action_names, self.switches)
 
