@@ -302,6 +302,7 @@ def offline_actor_loss(actor: Params, batch: Batch, advantage: jax.Array, key: j
     network: Any = Actor(batch.action.shape[-1], args)
     mean, log_std = network.apply(actor, batch.obs, args.dropout_rate or 0.0, rngs={"dropout": key})
     log_prob = jax.scipy.stats.norm.logpdf(batch.action, mean, jnp.exp(log_std)).sum(-1)
+    assert args.loss_temp  # `settle` has chosen it
     return -jnp.mean(jnp.minimum(jnp.exp(advantage / args.loss_temp), 100) * log_prob)
 
 
