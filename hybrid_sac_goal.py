@@ -6,7 +6,8 @@ Video Games" (2019).
     python hybrid_sac_goal.py --env-id Goal-v0
 
 The critics' loss is the paper's. Where each choice has parameters of its own, its value sees only those (Bester et al.,
-2019), and they learn however unlikely the choice is. docs/hybrid-sac.md lists the departures.
+2019), and they learn however unlikely the choice is. Of many such choices, the critics judge only a few at a time, and
+know each by a learnt code. docs/hybrid-sac.md lists the departures.
 """
 
 import copy
@@ -31,12 +32,15 @@ from wrappers.mixed import Layout, mixed_wrappers
 with importing_extra("torch"):
     import torch
     from torch import Tensor, nn
-    from torch.nn.functional import layer_norm, softplus
+    from torch.nn.functional import embedding, layer_norm, pad, softplus
 
     from utils import pytorch
 
 ENTROPY_PER_PARAMETER, ENTROPY_SHARE = -1.5, 0.2  # the default targets
 FORBIDDEN = -1e9  # a masked choice's logit: its probability is exactly 0, and 0 log 0 stays 0
+FEW_CHOICES = 8  # up to so many, each has an output of its own in the critics
+CODE_SPREAD = 0.1  # of a new code
+MOST_TAGS = 16  # choices, or parameters, that are logged one by one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,8 @@ class Args(RunArgs):
     ent_d: flags.Finite | None = None  # target entropy of the choices, in nats; by default a fifth of the most possible
     multi_pass: flags.Shapes[bool] = True  # a choice's value sees only that choice's own parameters
     equal_weights: bool = True  # a choice's own parameters learn however unlikely it is
+    drawn_choices: flags.PositiveInt | None = 4  # with --multi-pass, how many choices V(s) is estimated from; or all
+    embedding_size: flags.Shapes[flags.Count] = 8  # length of a code for each of more than 8 such choices; or 0
     critic_norm: flags.Shapes[bool] = True  # layer normalisation after the critics' first product
     hidden_sizes: flags.Widths = (128, 128)  # widths of the ReLU layers in every network
     log_std_min: flags.Finite = -5.0  # lowest log standard deviation of a parameter, before tanh
@@ -85,6 +91,8 @@ class Args(RunArgs):
 def settle(args: Args) -> Args:
     if args.log_std_min > args.log_std_max:
         raise UserError(f"--log-std-min, {args.log_std_min}, must not exceed --log-std-max, {args.log_std_max}")
+    if args.drawn_choices == 1:
+        raise UserError("--drawn-choices counts the likeliest choice too, so it must be 2 or more")
     if args.normalize_obs is None:  # published figures are without it, and other envs have units of their own
         return replace(args, normalize_obs=not is_benchmark(args.env_id, args.wrappers))
     return args
@@ -113,67 +121,107 @@ def init_layer(inputs: int, outputs: int, args: Args, gain: float = 1.0) -> nn.L
     return layer
 
 
+def code_size(layout: Layout, args: Args) -> int:
+    """Each of many choices is seen rarely, so they must share all weights but a short code."""
+    is_many = args.multi_pass and layout.is_exclusive and layout.parts[0] > FEW_CHOICES
+    return args.embedding_size if is_many else 0
+
+
 class Actor(nn.Module):
     """From an observation to K log-probabilities, part by part, and D parameters' means and log standard deviations."""
 
-    owner: Tensor  # (D, K): 1 where a choice uses a parameter
+    owners: Tensor  # (D,): the choice that uses each parameter, or K if all do
+    starts: Tensor  # (P,): each part's first choice
+    mask_codes: Tensor | None  # (K, E), fixed
 
     def __init__(self, obs_size: int, layout: Layout, args: Args) -> None:
         super().__init__()
-        self.layout, sizes = layout, [obs_size, *args.hidden_sizes]
-        self.register_buffer("owner", torch.tensor(self.layout.owner, dtype=torch.float32))
-        self.head_sizes = [sum(self.layout.parts), len(self.owner), len(self.owner)]
+        self.layout, choices, code = layout, sum(layout.parts), code_size(layout, args)
+        self.register_buffer("owners", torch.tensor(layout.owners), persistent=False)
+        self.register_buffer("starts", torch.tensor(layout.starts), persistent=False)
+        mask_codes = torch.randn(choices, code) / math.sqrt(choices) if code and layout.masked else None
+        self.register_buffer("mask_codes", mask_codes)
+        self.input_size = obs_size if mask_codes is None else obs_size - choices + code
+        self.head_sizes, sizes = [choices, len(self.owners), len(self.owners)], [self.input_size, *args.hidden_sizes]
         self.normalize: Any = pytorch.Standardize(obs_size) if args.normalize_obs else nn.Identity()
         self.trunk = nn.ModuleList(init_layer(inputs, outputs, args) for inputs, outputs in pairwise(sizes))
         self.heads = init_layer(sizes[-1], sum(self.head_sizes), args, gain=0.01)  # small, for a broad first policy
         self.log_std_min, self.log_std_span = args.log_std_min, args.log_std_max - args.log_std_min
         self.equal_weights = args.equal_weights and self.layout.is_exclusive
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        allowed, x = x[..., -self.head_sizes[0] :], self.normalize(x)
+    def inputs(self, obs: Tensor) -> Tensor:
+        """What every network reads of an observation. A long mask becomes the sum of its forbidden choices' codes."""
+        if self.mask_codes is None:
+            return self.normalize(obs)
+        mask = slice(-len(self.mask_codes), None)
+        return torch.cat([self.normalize(obs)[..., : mask.start], (1 - obs[..., mask]) @ self.mask_codes], dim=-1)
+
+    def forward(self, obs: Tensor, inputs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        x = self.inputs(obs) if inputs is None else inputs
         for layer in self.trunk:
             x = layer(x).relu_()
         logits, mean, z = self.heads(x).split(self.head_sizes, dim=-1)
-        logits = logits.masked_fill(allowed == 0, FORBIDDEN) if self.layout.masked else logits
-        log_pi = torch.cat([part.log_softmax(-1) for part in logits.split(self.layout.parts, dim=-1)], dim=-1)
-        return log_pi, mean, self.log_std_min + self.log_std_span / 2 * (z.tanh() + 1)
+        if self.layout.masked:
+            logits = logits.masked_fill(obs[..., -self.head_sizes[0] :] == 0, FORBIDDEN)
+        log_pi = [part.log_softmax(-1) for part in logits.split(self.layout.parts, dim=-1)]
+        return torch.cat(log_pi, dim=-1), mean, self.log_std_min + self.log_std_span * (2 * z).sigmoid()
+
+    def by_parameter(self, weights: Tensor) -> Tensor:
+        """From a weight for each choice, (batch, K), to that of each parameter's choice, (batch, D); 1 if shared."""
+        return pad(weights, (0, 1), value=1).gather(-1, self.owners.expand(len(weights), -1))
 
 
 class Critics(nn.Module):
-    """Both critics, stacked so that a layer is one batched product. From (s, u) to values of shape (2, batch, K).
+    """Both critics, stacked so that a layer is one batched product.
 
-    With several discrete parts, Q(s, k, u) is the sum of the chosen entries, one from each part.
+    With several discrete parts, Q(s, k, u) is the sum of the chosen values, one from each part.
     """
 
-    uses: Tensor  # (K, D)
+    owners: Tensor
+    own: Tensor  # (K, M): each choice's parameters, filled up with D
 
-    def __init__(self, obs_size: int, layout: Layout, args: Args) -> None:
+    def __init__(self, input_size: int, layout: Layout, args: Args) -> None:
         super().__init__()
-        self.norm = args.critic_norm
+        self.norm, code = args.critic_norm, code_size(layout, args)
         self.multi_pass = args.multi_pass and layout.is_exclusive
-        self.register_buffer("uses", torch.tensor(layout.owner.T, dtype=torch.float32), persistent=False)
-        self.rewards: Any = (
-            pytorch.Standardize(1) if args.normalize_reward else None
-        )  # their moments give the values' unit
+        self.draws = args.drawn_choices if self.multi_pass else None  # one pass gives all values anyway
+        self.register_buffer("owners", torch.tensor(layout.owners), persistent=False)
+        self.rewards: Any = pytorch.Standardize(1) if args.normalize_reward else None  # they give the values' unit
+        self.codes, sizes = None, [input_size + len(layout.owners), *args.hidden_sizes, sum(layout.parts)]
+        if code:
+            own = torch.arange(len(layout.owners)).split(np.bincount(layout.owners, minlength=layout.parts[0]).tolist())
+            self.register_buffer(
+                "own", nn.utils.rnn.pad_sequence(list(own), True, len(layout.owners)), persistent=False
+            )
+            self.codes = nn.Parameter(CODE_SPREAD * torch.randn(len(own), 1 + self.own.shape[1], 2, code))
+            sizes = [input_size + code, *args.hidden_sizes, 1]
         self.layers: Any = nn.ModuleList()
-        for inputs, outputs in pairwise([obs_size + len(layout.owner), *args.hidden_sizes, sum(layout.parts)]):
+        for inputs, outputs in pairwise(sizes):
             twins = [init_layer(inputs, outputs, args) for _ in range(2)]
             weight = torch.stack([twin.weight.T for twin in twins])
             bias = torch.stack([twin.bias[None] for twin in twins])
             self.layers.append(nn.ParameterDict({"weight": weight.detach(), "bias": bias.detach()}))
 
-    def one_pass(self, obs: Tensor, u: Tensor) -> Tensor:
-        x = torch.cat([obs, u], dim=-1).expand(2, -1, -1)
+    def networks(self, inputs: Tensor, action: Tensor) -> Tensor:
+        """A pass for each of n actions, which are ([2,] batch, n, size). Returns (2, batch, n, outputs)."""
+        shape = (2, *action.shape[-3:-1], -1)
+        x = torch.cat([inputs[:, None].expand(shape), action.expand(shape)], dim=-1).flatten(1, 2)
         for depth, layer in enumerate(self.layers):
             x = layer_norm(x, x.shape[-1:]) if self.norm and depth == 1 else x
             x = torch.baddbmm(layer.bias, x.relu_() if depth else x, layer.weight)
-        return x
+        return x.view(shape)
 
-    def forward(self, obs: Tensor, u: Tensor) -> Tensor:
-        if not self.multi_pass:
-            return self.one_pass(obs, u)
-        values = self.one_pass(obs.repeat(len(self.uses), 1), (self.uses[:, None] * u).flatten(0, 1))
-        return values.unflatten(1, (len(self.uses), -1)).diagonal(dim1=1, dim2=3)  # choice k's value from pass k
+    def forward(self, inputs: Tensor, u: Tensor, choices: Tensor) -> Tensor:
+        """Q_j(s, k, u) for each k of `choices`, which are (batch, n). Returns (2, batch, n)."""
+        if self.codes is not None:  # the networks read e_k + sum_m u_m e_km, over the choice's own parameters m
+            own_u = pad(u, (0, 1)).gather(-1, self.own[choices].flatten(1)).view(*choices.shape, -1)
+            codes = embedding(choices, self.codes.flatten(1)).unflatten(-1, self.codes.shape[1:])
+            action = (pad(own_u, (1, 0), value=1)[..., None, None] * codes).sum(2)
+            return self.networks(inputs, action.movedim(2, 0))[..., 0]
+        if self.multi_pass:  # choice k's value is output k of a pass that has zeros for all other parameters
+            values = self.networks(inputs, u[:, None] * (self.owners == choices[..., None]))
+            return values.gather(-1, choices[..., None].expand(2, -1, -1, 1))[..., 0]
+        return self.networks(inputs, u[:, None])[:, :, 0].gather(-1, choices.expand(2, -1, -1))
 
 
 class Temperatures(nn.Module):
@@ -213,8 +261,8 @@ def temperatures_rate(args: Args) -> float:
 
 def init_state(args: Args, env: Episodes) -> State:
     device = pytorch.set_up_torch(args.seed, args.cuda, args.torch_deterministic, args.compile)
-    sizes = env.current_obs.size, env.get_wrapper_attr("layout")
-    actor, critics = Actor(*sizes, args).to(device), Critics(*sizes, args).to(device)
+    actor = Actor(env.current_obs.size, env.get_wrapper_attr("layout"), args).to(device)
+    critics = Critics(actor.input_size, actor.layout, args).to(device)
     temperatures = Temperatures(args).to(device)
     groups: list[dict] = [
         {"params": actor.parameters()},
@@ -230,20 +278,48 @@ def init_state(args: Args, env: Episodes) -> State:
     )
 
 
+def draw_choices(log_pi: Tensor, number: int | None) -> tuple[Tensor, Tensor | float]:
+    """The choices for the critics to judge, (batch, n), and how often each is expected among them.
+
+    These are all, or else the likeliest and n - 1 draws from the other allowed ones: half by pi and half uniformly.
+    """
+    rows, size = log_pi.shape
+    if number is None or size <= number:
+        return torch.arange(size, device=log_pi.device).expand(rows, -1), 1.0
+    best = log_pi.argmax(-1, keepdim=True)
+    likely, allowed = (weights.scatter(-1, best, 0) for weights in (log_pi.exp(), (log_pi > FORBIDDEN / 2).float()))
+    by_pi, uniform = (half * ((number - 1) / 2 / (half.sum(-1, keepdim=True) + 1e-30)) for half in (likely, allowed))
+    expected = by_pi + uniform
+    marks = torch.arange(number - 1, device=best.device) + torch.rand_like(
+        log_pi[:, :1]
+    )  # evenly spaced, for less noise
+    drawn = torch.searchsorted(expected.cumsum(-1), marks, right=True).clamp(max=size - 1)
+    counts = expected.gather(-1, drawn)
+    drawn, counts = drawn.where(counts > 0, best), counts.where(counts > 0, math.inf)  # if no other is allowed
+    return torch.cat([best, drawn], dim=-1), pad(counts, (1, 0), value=1)
+
+
 def soft_value(actor: Actor, critics: Critics, obs: Tensor, noise: Tensor, alphas: Tensor) -> tuple[Tensor, dict]:
-    """V(s) = sum_k pi_k min_j Q_j(s, u)_k + alpha_c H_c + alpha_d H_d, at the u that standard normal `noise` gives."""
-    log_pi, mean, log_std = actor(obs)
-    x = mean + log_std.exp() * noise
+    """V(s) = sum_k pi_k min_j Q_j(s, k, u) + alpha_c H_c + alpha_d H_d, at the u that standard normal `noise` gives."""
+    inputs = actor.inputs(obs)
+    log_pi, mean, log_std = actor(obs, inputs)
+    pi, x = log_pi.exp(), mean + log_std.exp() * noise
     # The density of u = tanh(x), by log(1 - u^2) = 2 (log 2 - x - softplus(-2x)).
     log_density = 2 * (x + softplus(-2 * x)) - log_std - (noise.square() / 2 + math.log(4 * math.sqrt(2 * math.pi)))
-    pi, both = log_pi.exp(), critics(actor.normalize(obs), x.tanh())
+    in_use = actor.by_parameter(pi)
+    entropies = -torch.stack([(in_use * log_density).sum(-1), (pi * log_pi).sum(-1)])  # (2, batch): H_c and H_d
+
+    choices, counts = draw_choices(log_pi.detach(), critics.draws)
+    weights, both = pi.gather(-1, choices) / counts, critics(inputs, x.tanh(), choices)
     if len(actor.layout.parts) == 1:
-        q = both.amin(0)  # (batch, K)
+        q = both.amin(0)  # (batch, n)
     else:  # only a sum over the parts has a meaning, so the minimum is taken of the expected sums
-        q = torch.where((pi * (both[0] - both[1])).sum(-1, keepdim=True) < 0, *both)
-    logs = torch.stack([log_density @ actor.owner, log_pi])
-    entropies = -(pi * logs).sum(-1)  # (2, batch): H_c and H_d
-    return (pi * q).sum(-1) + alphas @ entropies, {"pi": pi, "q": q, "entropies": entropies, "logs": logs}
+        q = torch.where((weights * (both[0] - both[1])).sum(-1, keepdim=True) < 0, *both)
+    # The weights add up to 1 a part only on average. With the first value as a baseline, that adds little noise.
+    baseline = q[:, :1].detach()
+    mean_q = (weights * (q - baseline)).sum(-1) + len(actor.layout.parts) * baseline[:, 0]
+    terms = {"log_pi": log_pi, "pi": pi, "log_density": log_density, "in_use": in_use, "entropies": entropies}
+    return mean_q + alphas @ entropies, terms | {"choices": choices, "counts": counts, "q": q, "mean_q": mean_q}
 
 
 def critic_losses(state: State, batch: Batch, noise: Tensor, gamma: float, reward_scale: float) -> Tensor:
@@ -253,10 +329,9 @@ def critic_losses(state: State, batch: Batch, noise: Tensor, gamma: float, rewar
         next_value, _ = soft_value(state.actor, state.critic_targets, batch.next_obs, noise, alphas)
         # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
         target = reward_scale * batch.reward + gamma * (1 - batch.terminated) * next_value
-    starts = batch.action.new_tensor(state.actor.layout.starts)
-    choices, u = (batch.action[:, : len(starts)] + starts).long(), batch.action[:, len(starts) :]
-    u = u * state.critics.uses[choices[:, 0]] if state.critics.multi_pass else u
-    q = state.critics.one_pass(state.actor.normalize(batch.obs), u).gather(-1, choices.expand(2, -1, -1)).sum(-1)
+    starts = state.actor.starts
+    choices, u = batch.action[:, : len(starts)].long() + starts, batch.action[:, len(starts) :]
+    q = state.critics(state.actor.inputs(batch.obs), u, choices).sum(-1)
     return (q - target).square().mean(-1)
 
 
@@ -264,12 +339,14 @@ def actor_losses(state: State, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tens
     """The actor's loss, -V(s), and both temperatures' losses, log(alpha) (H - target H)."""
     actor, temperatures, alphas = state.actor, state.temperatures, state.temperatures.log_alphas.detach().exp()
     value, terms = soft_value(actor, state.critics, obs, noise, alphas)
-    pi, allowed = terms["pi"].detach(), terms["logs"][1] > FORBIDDEN / 2
+    allowed = (terms["log_pi"] > FORBIDDEN / 2).float()
     if actor.equal_weights:  # this adds 0, and turns the weight of a choice's parameters from pi_k into 1 / choices
-        worth = terms["q"] - alphas[0] * terms["logs"][0]
-        value = value + ((allowed / allowed.sum(-1, keepdim=True) - pi) * (worth - worth.detach())).sum(-1)
+        lacking = allowed / allowed.sum(-1, keepdim=True) - terms["pi"].detach()
+        worth = (lacking.gather(-1, terms["choices"]) / terms["counts"] * terms["q"]).sum(-1)
+        worth = worth - alphas[0] * (actor.by_parameter(lacking) * terms["log_density"]).sum(-1)
+        value = value + (worth - worth.detach())
     most_entropy = torch.stack([part.sum(-1) for part in allowed.split(actor.layout.parts, dim=-1)]).log().sum(0)
-    sizes = torch.stack([pi @ actor.owner.sum(0), most_entropy]).mean(-1)  # the parameters in use, and the highest H_d
+    sizes = torch.stack([terms["in_use"].detach().sum(-1), most_entropy]).mean(-1)  # parameters in use; the highest H_d
     excess = terms["entropies"].detach().mean(-1) - temperatures.target_entropies - temperatures.per_size * sizes
     return -value.mean(), temperatures.log_alphas * excess, terms
 
@@ -297,7 +374,8 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
             policy_loss, alpha_losses, terms = pytorch.compiled(actor_losses, args.compile)(state, batch.obs, noise)
             pytorch.descend(state.actor_optimizer, policy_loss + alpha_losses.sum())
             state.temperatures.log_alphas.data.clamp_(max=state.temperatures.highest)
-        seen |= terms | {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
+        seen |= {name: terms[name] for name in ("pi", "q", "mean_q", "entropies")}
+        seen |= {"policy_loss": policy_loss, "alpha_losses": alpha_losses}
 
     if step % args.target_network_frequency == 0:
         with torch.no_grad():
@@ -308,7 +386,7 @@ def update(state: State, batch: Batch, step: int, reward_scale: float, args: Arg
 @torch.inference_mode()
 def act(actor: Actor, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
     """For each observation, the row [*k, *u]: sampled, or without `rng` greedy."""
-    log_pi, x, log_std = (head.cpu().numpy() for head in actor(torch.from_numpy(obs).to(actor.owner.device)))
+    log_pi, x, log_std = (head.cpu().numpy() for head in actor(pytorch.on_device(obs, actor.owners.device)))
     if rng:
         log_pi = log_pi + rng.gumbel(size=log_pi.shape)  # its argmax is then a sample of pi
         x = x + np.exp(log_std) * rng.normal(size=x.shape)
@@ -348,16 +426,17 @@ def describe(state: State, seen: dict[str, Tensor], action: np.ndarray, reward_s
     metrics = {f"losses/soft_q_value_{j + 1}_loss": loss for j, loss in enumerate(seen["q_losses"])}
     metrics |= {"losses/qf_loss": seen["q_losses"].mean(), "losses/alpha": alphas[0], "losses/alpha_d": alphas[1]}
     metrics |= {"debug/mean_r": reward_scale * seen["reward"].mean(), "actions/discrete": action[0] + 1}
-    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[len(state.actor.layout.parts) :])}
+    metrics |= {f"actions_c/{i}": value for i, value in enumerate(action[len(state.actor.starts) :][:MOST_TAGS])}
     if args.normalize_reward:
-        metrics["debug/reward_scale"] = torch.tensor(reward_scale)
+        metrics["debug/reward_scale"] = reward_scale
     if "policy_loss" in seen:
         pi, q, entropies = seen["pi"], seen["q"], seen["entropies"].mean(-1)
         metrics["losses/policy_loss"] = seen["policy_loss"]
-        metrics["charts/mean_value"] = (pi * q).sum(-1).mean() / reward_scale
+        metrics["charts/mean_value"] = seen["mean_q"].mean() / reward_scale
         metrics |= {"debug/ent_bonus": alphas @ entropies, "debug/policy_ent_d": entropies[1], "debug/mean_q": q.mean()}
-        metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0))}
-        metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0))}
+        metrics |= {f"debug_pi/pi_{k}": value for k, value in enumerate(pi.mean(0)[:MOST_TAGS])}
+        if q.shape == pi.shape:  # no choices were drawn
+            metrics |= {f"debug_q/q_{k}": value for k, value in enumerate(q.mean(0)[:MOST_TAGS])}
         if args.autotune:
             metrics["losses/alpha_loss"], metrics["losses/alpha_d_loss"] = seen["alpha_losses"]
     return metrics
@@ -395,15 +474,15 @@ def train(args: Args) -> dict[str, Any]:
         state = init_state(args, envs.first)
         if run.starts_from_model:
             state = AGENT.load(args.init_from, state, args, envs.first)
-        device = state.actor.owner.device
+        device = state.actor.owners.device
         buffer = pytorch.TorchReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, device)
         rng, generators, tally = np.random.default_rng(args.seed), pytorch.TorchGenerators(), Tally()
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng, torch=generators, tally=tally)
 
-        for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
+        for earlier, step in envs.step_numbers(steps_done, args.total_timesteps):
             obs = envs.current_obs
             if args.normalize_obs:
-                state.actor.normalize.observe(obs, earlier=buffer.observations)
+                state.actor.normalize.observe(obs[envs.live], earlier=buffer.observations)
 
             if step <= args.learning_starts and not args.init_from:
                 actions = state.actor.layout.uniform(obs, rng)
@@ -415,13 +494,15 @@ def train(args: Args) -> dict[str, Any]:
             for own_step, info in steps.episodes(step):
                 log_episode(run, own_step, info, tally)
             if args.normalize_reward:
-                state.critics.rewards.take_in(steps.reward)
+                state.critics.rewards.take_in(steps.reward[steps.live])
 
-            for number in range(updates_by(step - args.num_envs, args) + 1, updates_by(step, args) + 1):
+            for number in range(updates_by(earlier, args) + 1, updates_by(step, args) + 1):
                 reward_scale = scale_of_rewards(state, args)
                 seen = update(state, buffer.sample(args.batch_size), number, reward_scale, args)
-                is_broken = not seen.get("policy_loss", seen["q_losses"]).isfinite().all()
-                if number % 100 == 0 or is_broken:
+                run.watch(
+                    step, {"losses/qf_loss": seen["q_losses"].mean(), "losses/policy_loss": seen.get("policy_loss", 0)}
+                )
+                if number % 100 == 0:
                     run.log(step, describe(state, seen, actions[-1], reward_scale, args))
 
             run.evaluate_if_due(step, state)

@@ -143,6 +143,7 @@ class Rollout(NamedTuple):
     terminated: Any
     truncated: Any
     discounted_return: Any  # of the episode so far; only its spread is used
+    live: Any = 1.0  # 0 where a batch spent the step on a reset, which is no transition
 
 
 class Samples(NamedTuple):
@@ -153,21 +154,30 @@ class Samples(NamedTuple):
     log_prob: jax.Array
     value: jax.Array
     advantage: jax.Array
+    live: Any = 1.0
 
 
 def optimizer(args: Args, learning_rate: float) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
 
 
-def init_state(args: Args, env: Episodes) -> State:
-    key, actor_key, critic_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
-    obs, units = jnp.zeros(env.current_obs.size), star.units_of(env)
-    actor, critic = Actor(env.action_size, args).init(actor_key, obs, units), Critic(args).init(critic_key, obs, units)
+@jit(static=("action_size", "units"), runs_once=True)
+def init_learner(key: jax.Array, obs: np.ndarray, action_size: int, units: int, args: Args) -> State:
+    key, actor_key, critic_key = jax.random.split(key, 3)
+    actor, critic = Actor(action_size, args).init(actor_key, obs, units), Critic(args).init(critic_key, obs, units)
     return State(
         actor=actor,
         critic=critic,
         optimizer=optimizer(args, args.learning_rate).init((actor, critic)),
         key=key,
+        obs_moments=None,
+        return_moments=None,
+    )
+
+
+def init_state(args: Args, env: Episodes) -> State:
+    obs, units = env.current_obs, star.units_of(env)
+    return init_learner(jax.random.PRNGKey(args.seed), obs, env.action_size, units, args)._replace(
         obs_moments=init_moments((obs.size // units,)) if args.normalize_obs else None,
         return_moments=init_moments(()) if args.normalize_reward else None,
     )
@@ -183,6 +193,11 @@ def state_value(critic: Params, obs: jax.Array, args: Args) -> Any:
 
 def log_prob(mean: jax.Array, log_std: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.sum(-0.5 * ((action - mean) / jnp.exp(log_std)) ** 2 - log_std - 0.5 * math.log(2 * math.pi), axis=-1)
+
+
+def average(values: jax.Array, live: Any) -> jax.Array:
+    """The mean over the rows that are transitions."""
+    return jnp.sum(live * values) / jnp.maximum(jnp.broadcast_to(live, values.shape).sum(), 1)
 
 
 def gae(rollout: Rollout, value: jax.Array, next_value: jax.Array, args: Args) -> jax.Array:
@@ -205,16 +220,17 @@ def ppo_loss(networks: tuple[Params, Params], batch: Samples, args: Args) -> tup
     log_ratio = log_prob(mean, log_std, batch.action) - batch.log_prob
     ratio, advantage = jnp.exp(log_ratio), batch.advantage
     if args.norm_adv:
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        advantage = advantage - average(advantage, batch.live)
+        advantage = advantage / (jnp.sqrt(average(advantage**2, batch.live)) + 1e-8)
     clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -jnp.mean(jnp.minimum(ratio * advantage, clipped_ratio * advantage))
+    policy_loss = -average(jnp.minimum(ratio * advantage, clipped_ratio * advantage), batch.live)
 
     value, target = state_value(critic, batch.obs, args), batch.value + batch.advantage
     errors = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = batch.value + jnp.clip(value - batch.value, -args.clip_coef, args.clip_coef)
         errors = jnp.maximum(errors, (clipped_value - target) ** 2)
-    value_loss = 0.5 * errors.mean()
+    value_loss = 0.5 * average(errors, batch.live)
 
     entropy = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
@@ -223,7 +239,7 @@ def ppo_loss(networks: tuple[Params, Params], batch: Samples, args: Args) -> tup
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
-        "losses/approx_kl": jnp.mean(ratio - 1 - log_ratio),
+        "losses/approx_kl": average(ratio - 1 - log_ratio, batch.live),
     }
 
 
@@ -238,7 +254,7 @@ def learn(state: State, rollout: Rollout, learning_rate: float, args: Args) -> t
     value = state_value(state.critic, obs, args)
     advantage = gae(rollout, value, state_value(state.critic, next_obs, args), args)
     old_log_prob = log_prob(*gaussian(state.actor, obs, args), rollout.action)
-    samples = Samples(obs, rollout.action, old_log_prob, value, advantage)
+    samples = Samples(obs, rollout.action, old_log_prob, value, advantage, jnp.broadcast_to(rollout.live, value.shape))
     samples = jax.tree.map(lambda field: field.reshape(value.size, *field.shape[2:]), samples)
 
     def minibatch_step(state: State, rows: jax.Array) -> tuple[State, dict]:
@@ -261,16 +277,17 @@ def learn(state: State, rollout: Rollout, learning_rate: float, args: Args) -> t
 
     no_metrics = jax.tree.map(jnp.zeros_like, ppo_loss((state.actor, state.critic), samples, args)[1])
     state, metrics, epochs = jax.lax.while_loop(goes_on, epoch, (state, no_metrics, 0))
-    return state, metrics | {"charts/epochs": epochs, "charts/mean_value": value.mean() * reward_unit}
+    return state, metrics | {"charts/epochs": epochs, "charts/mean_value": average(value, rollout.live) * reward_unit}
 
 
 def update(state: State, rollout: Rollout, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """`learn`, between the updates of the two normalisers."""
+    live = np.broadcast_to(rollout.live, rollout.reward.shape) > 0
     if state.return_moments is not None:
-        state = state._replace(return_moments=update_moments(state.return_moments, rollout.discounted_return))
+        state = state._replace(return_moments=update_moments(state.return_moments, rollout.discounted_return[live]))
     state, metrics = learn(state, rollout, learning_rate, args)
     if state.obs_moments is not None:  # last, so that acting and learning saw the same inputs
-        state = state._replace(obs_moments=observe(state.obs_moments, rollout.obs))
+        state = state._replace(obs_moments=observe(state.obs_moments, rollout.obs, live=live))
     return state, metrics
 
 
@@ -293,11 +310,11 @@ class Finished:
     returns: float = 0
     lengths: float = 0
 
-    def add(self, last_infos: dict[int, dict]) -> None:
-        for info in last_infos.values():
-            self.episodes += 1
-            self.returns += info["episode"]["r"]
-            self.lengths += info["episode"]["l"]
+    def add(self, episode: dict[str, Any]) -> None:
+        count = episode.get("n", 1)  # many that end at once come as their mean
+        self.episodes += count
+        self.returns += count * float(episode["r"])
+        self.lengths += count * float(episode["l"])
 
     def take_charts(self) -> dict[str, float]:
         sums = {"charts/avg_episodic_return": self.returns, "charts/avg_episodic_length": self.lengths}
@@ -325,9 +342,9 @@ def train(args: Args) -> dict[str, Any]:
     last_step = args.total_timesteps // batch_size * batch_size
     run = Run(args, AGENT, scheduled=args.anneal_lr)
 
-    with make_envs(args, build_env, batch=star.star_batch) as envs, run:
+    with make_envs(args, build_env) as envs, run:
         obs_size = envs.current_obs.shape[1]
-        row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), ()
+        row_shapes = (obs_size,), (envs.action_size,), (), (obs_size,), (), (), (), ()
         rollout = Rollout(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in row_shapes))
         discounted_return = np.zeros(args.num_envs)
         finished = Finished()
@@ -341,28 +358,31 @@ def train(args: Args) -> dict[str, Any]:
             state, rollout=rollout, envs=envs, rng=rng, discounted_return=discounted_return, finished=finished
         )
         if steps_done:  # a resume that had to start a new episode has cut the old one
-            newest = (steps_done // args.num_envs - 1) % args.num_steps
+            newest = ((steps_done + envs.skipped) // args.num_envs - 1) % args.num_steps
             cut = (rollout.next_obs[newest] != envs.current_obs).any(-1)
             rollout.truncated[newest, cut] = True
             discounted_return[cut] = 0
 
         timed_from, began = steps_done, time.monotonic()
-        for step in range(steps_done + args.num_envs, last_step + 1, args.num_envs):
+        for _, step in envs.step_numbers(steps_done, last_step):
             obs = envs.current_obs
             noise = rng.normal(size=(args.num_envs, envs.action_size))
             actions = np.asarray(act(state.actor, state.obs_moments, obs, noise, args))
 
             steps = envs.step(actions)
             discounted_return[:] = args.gamma * discounted_return + steps.reward
-            row = obs, actions, steps.reward, steps.next_obs, steps.terminated, steps.truncated, discounted_return
+            row = obs, actions, steps.reward, steps.next_obs, steps.terminated, steps.truncated, discounted_return, 0
+            newest = ((step + envs.skipped) // args.num_envs - 1) % args.num_steps
             for field, values in zip(rollout, row, strict=True):
-                field[(step // args.num_envs - 1) % args.num_steps] = values
+                field[newest] = values
+            rollout.live[newest, steps.live] = 1
             discounted_return[steps.terminated | steps.truncated] = 0
-            run.log_episodes(step, steps)
-            finished.add(steps.last_infos)
+            for own_step, info in steps.episodes(step):
+                run.log_episode(own_step, info)
+                finished.add(info["episode"])
 
-            if step % batch_size == 0:
-                progress = (step - batch_size) / last_step
+            if newest == args.num_steps - 1:
+                progress = max(step - batch_size, 0) / last_step
                 learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
                 state, metrics = jax.block_until_ready(update(state, rollout, learning_rate, args))
                 speed = (step - timed_from) / (time.monotonic() - began)

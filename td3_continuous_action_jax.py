@@ -27,12 +27,14 @@ from evals import Agent
 from onefile_envs import is_benchmark
 from utils import Batch, ReplayBuffer, Run, RunArgs, flags, jit, warn
 from utils.normalize import Moments, init_moments, normalize, observe, update_moments
-from wrappers import Episodes, Policy, make_env, make_envs
+from wrappers import Episodes, Policy, Steps, make_env, make_envs
 
 PRESETS = {
     "fast": {
+        "num_envs": 16,
         "learning_starts": 5000,
-        "buffer_size": 300_000,
+        "warm_up_memory": 0.95,
+        "recent_steps": 300_000,
         "batch_size": 128,
         "learning_rate": 2e-3,
         "anneal_lr": True,
@@ -40,7 +42,7 @@ PRESETS = {
         "normalize_obs": True,
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
-        "n_step": 2,
+        "n_step": 4,
         "updates_per_step": 0.125,
         "exploration_noise": 0.2,
         "noise_decay": 0.75,
@@ -80,6 +82,8 @@ class Args(RunArgs):
     noise_decay: flags.Fraction = 0.0  # share of the exploration noise that goes, linearly, over the run
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
+    warm_up_memory: flags.ProperFraction = 0.0  # correlation of a warm-up action with the last; 0 draws them uniformly
+    recent_steps: flags.PositiveInt | None = None  # an older row is drawn only if its episode reached a terminal state
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
 
 
@@ -137,6 +141,7 @@ class State(NamedTuple):
     returns: np.ndarray | None = None  # G: the discounted return of each env's episode so far
     return_stats: tuple[Moments, np.ndarray] | None = None  # G's moments, and the largest |G|
     value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
+    drift: np.ndarray | None = None  # each env's warm-up action, before clipping
 
 
 def init_state(args: Args, env: Episodes) -> State:
@@ -147,7 +152,7 @@ def init_state(args: Args, env: Episodes) -> State:
     return State(
         actor=actor,
         critics=critics,
-        actor_target=jax.tree.map(jnp.copy, actor),  # copies, since `update` reuses the state's memory
+        actor_target=jax.tree.map(jnp.copy, actor),
         critic_targets=jax.tree.map(jnp.copy, critics),
         actor_optimizer=optax.adam(args.learning_rate).init(actor),
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
@@ -156,6 +161,7 @@ def init_state(args: Args, env: Episodes) -> State:
         returns=np.zeros(args.num_envs) if args.normalize_reward else None,
         return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
+        drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
     )
 
 
@@ -209,14 +215,22 @@ def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: fl
 # Extensions, which --preset fast turns on. The paper has none of them.
 
 
-def track_returns(state: State, reward: np.ndarray, ended: np.ndarray, args: Args) -> State:
+def warm_up(state: State, rng: np.random.Generator, shape: tuple[int, int], args: Args) -> tuple[State, np.ndarray]:
+    """Uniform actions, or clip(z) with z = rho z + sqrt(1 - rho^2) noise, which pushes one way for a while."""
+    if state.drift is None:
+        return state, rng.uniform(-1, 1, shape)
+    drift = args.warm_up_memory * state.drift + (1 - args.warm_up_memory**2) ** 0.5 * rng.normal(size=shape)
+    return state._replace(drift=drift), drift.clip(-1, 1)
+
+
+def track_returns(state: State, steps: Steps, args: Args) -> State:
     """G = gamma G + r for each env, and G's statistics."""
     if state.returns is None or state.return_stats is None:
         return state
-    returns = args.gamma * state.returns + reward
+    returns = args.gamma * state.returns + steps.reward
     moments, largest = state.return_stats
-    stats = update_moments(moments, returns), np.maximum(largest, abs(returns).max())
-    return state._replace(returns=np.where(ended, 0, returns), return_stats=stats)
+    stats = update_moments(moments, returns[steps.live]), np.maximum(largest, abs(returns).max())
+    return state._replace(returns=np.where(steps.terminated | steps.truncated, 0, returns), return_stats=stats)
 
 
 def reward_unit(state: State) -> jax.Array | float:
@@ -231,6 +245,25 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
     horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)  # finite even if gamma is 1
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
+
+
+def store(buffer: ReplayBuffer, obs: np.ndarray, actions: np.ndarray, steps: Steps, args: Args) -> None:
+    """With --recent-steps, the column `falls` marks all rows of an episode that has reached a terminal state."""
+    if not args.recent_steps:
+        buffer.add_steps(obs, actions, steps)
+        return
+    rows = buffer.add_steps(obs, actions, steps, falls=0)
+    buffer["falls"][buffer.episodes_up_to(rows[steps.terminated[steps.live]])] = 1
+
+
+def sample(buffer: ReplayBuffer, rng: np.random.Generator, args: Args) -> Batch:
+    """d batches of uniform rows. Old rows bias an n-step target, but a policy that forgets its falls repeats them."""
+    rows = rng.integers(len(buffer), size=(args.policy_frequency, args.batch_size))
+    if args.recent_steps and args.recent_steps < len(buffer):
+        is_old = (buffer.added - 1 - rows) % buffer.capacity >= args.recent_steps
+        recent_rows = (buffer.added - 1 - rng.integers(args.recent_steps, size=rows.shape)) % buffer.capacity
+        rows = np.where(is_old & (buffer["falls"][rows] == 0), recent_rows, rows)
+    return buffer.take(rows)
 
 
 def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
@@ -250,7 +283,7 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
 # The update and the loop.
 
 
-@jit(donate="state", on_host=("obs_moments", "returns", "return_stats"))
+@jit(on_host=("obs_moments", "returns", "return_stats", "drift"))
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     if state.value_limit is not None:
@@ -307,43 +340,45 @@ def updates_by(step: int, args: Args) -> int:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
     args = AGENT.settled(args)
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
     run = Run(args, AGENT, scheduled=args.anneal_lr or args.noise_decay > 0)
 
-    with make_envs(args, build_env) as envs, run:
-        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
+    with make_envs(args, build_env, one_will_do=True) as envs, run:
+        args = envs.args  # with one env, if a preset's many cannot be built
+        columns: dict[str, tuple] = {"falls": ()} if args.recent_steps else {}
+        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, extra=columns)
         rng = np.random.default_rng(args.seed)
         state = init_state(args, envs.first)
         if run.starts_from_model:
             state = AGENT.load(args.init_from, state, args, envs.first)
         steps_done, state = run.restore(state, buffer=buffer, envs=envs, rng=rng)
 
-        for step in range(steps_done + args.num_envs, args.total_timesteps + 1, args.num_envs):
+        for earlier, step in envs.step_numbers(steps_done, args.total_timesteps):
             obs, action_shape = envs.current_obs, (args.num_envs, envs.action_size)
             progress = (step - 1) / args.total_timesteps
             if state.obs_moments is not None:
-                state = state._replace(obs_moments=observe(state.obs_moments, obs, earlier=buffer["obs"]))
+                state = state._replace(obs_moments=observe(state.obs_moments, obs, buffer["obs"], envs.live))
 
-            if step <= args.learning_starts and not args.init_from:
-                actions = rng.uniform(-1, 1, action_shape)
-            else:
-                spread = args.exploration_noise * (1 - args.noise_decay * progress)
-                noise = rng.normal(0, spread, action_shape)
-                actions = np.clip(np.asarray(act(state.actor, state.obs_moments, obs, args)) + noise, -1, 1)
-
-            steps = envs.step(actions)
-            buffer.add_steps(obs, actions, steps)
-            run.log_episodes(step, steps)
-            state = track_returns(state, steps.reward, steps.terminated | steps.truncated, args)
-
+            # Act and learn. Both calls return at once, so the update runs while the envs step.
+            chosen = act(state.actor, state.obs_moments, obs, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
-            for _ in range(updates_by(step, args) - updates_by(step - args.num_envs, args)):
-                batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
+            for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
+                batches = sample(buffer, rng, args)
                 state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
                 run.log(step, metrics, every=100)
+
+            if step <= args.learning_starts and not args.init_from:
+                state, actions = warm_up(state, rng, action_shape, args)
+            else:
+                noise = rng.normal(0, args.exploration_noise * (1 - args.noise_decay * progress), action_shape)
+                actions = np.clip(np.asarray(chosen) + noise, -1, 1)
+
+            steps = envs.step(actions)
+            store(buffer, obs, actions, steps, args)
+            state = track_returns(state, steps, args)
+            run.log_episodes(step, steps)
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)
@@ -361,7 +396,7 @@ AGENT = Agent(
     build_env,
     init_state,
     greedy,
-    training_only=("actor_optimizer", "critic_optimizer", "key", "returns"),
+    training_only=("actor_optimizer", "critic_optimizer", "key", "returns", "drift"),
     targets={"actor_target": "actor", "critic_targets": "critics"},
     settle=settle,
     listed=networks_for_cleanrl,

@@ -43,7 +43,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "noise_decay": 0.75,
         "noise_scale": 0.2,
         "tau_actor": 0.01,
-        "act_with_anchor": True,
         "track_obs": False,
     },
     "paper": {  # its settings for Hopper and Walker2d
@@ -70,7 +69,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "temp_online": 2.0,
         "n_step": 1,
         "pull": 0.0,
-        "average_critics": False,
         "anneal_lr": False,
         "track_obs": False,
     },
@@ -125,10 +123,8 @@ class Args(datasets.DatasetArgs):
     pull: flags.NonNegative = 0.3  # online: weight of the distance to the dataset's actions, as the actor starts
     pull_half_life: flags.PositiveInt = 15_000  # online: env steps in which that weight halves
     share_half_life: flags.PositiveInt | None = None  # online: the same for the dataset's half of a batch; or never
-    average_critics: bool = True  # online: the actor climbs the mean of both critics, not the first alone
     anneal_lr: bool = True  # online: lower the step sizes linearly to 0 over the run
     noise_decay: flags.Fraction = 0.0  # online: share of the exploration noise that goes, linearly, over the run
-    act_with_anchor: bool = False  # online: the anchor takes the env's steps, which keeps the actor's swings from it
     track_obs: bool = True  # online: the env's observations join the dataset's mean and variance
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
     checkpoint_frequency: flags.Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
@@ -237,9 +233,9 @@ def schedule(t: int, args: Args) -> Schedule:
     )
 
 
-def init_state(args: Args, env: Episodes) -> State:
-    key, actor_key, value_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 5)
-    obs, action = env.current_obs, env.action_space.sample()
+@jit(runs_once=True)
+def init_learner(key: jax.Array, obs: np.ndarray, action: np.ndarray, args: Args) -> State:
+    key, actor_key, value_key, *critic_keys = jax.random.split(key, 5)
     actor, value = Actor(action.size, args).init(actor_key, obs), Critic(args).init(value_key, obs)
     critics = Critic(args).init(critic_keys[0], obs, action), Critic(args).init(critic_keys[1], obs, action)
     return State(
@@ -252,9 +248,14 @@ def init_state(args: Args, env: Episodes) -> State:
         critic_optimizer=optax.adam(args.critic_lr).init(critics),
         value_optimizer=optax.adam(args.value_lr).init(value),
         key=key,
-        obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
+        obs_moments=None,
         reward_scale=jnp.ones(()),
     )
+
+
+def init_state(args: Args, env: Episodes) -> State:
+    state = init_learner(jax.random.PRNGKey(args.seed), env.current_obs, env.action_space.sample(), args)
+    return state._replace(obs_moments=init_moments(env.current_obs.shape) if args.normalize_obs else None)
 
 
 def fit_to_rewards(state: State, dataset: datasets.Dataset, args: Args) -> State:
@@ -334,8 +335,6 @@ def online_actor_loss(actor: Params, state: State, batch: Batch, now: Schedule, 
     """
     action = policy_action(actor, batch.obs, args)
     q = q_value(state.critics[0], batch.obs, action, args)
-    if args.average_critics:
-        q = (q + q_value(state.critics[1], batch.obs, action, args)) / 2
     to_anchor = jnp.mean((action - policy_action(state.actor_target, batch.obs, args)) ** 2)
     is_logged = batch.extra["is_logged"]
     to_data = jnp.sum(is_logged * jnp.mean((action - batch.action) ** 2, axis=-1)) / jnp.maximum(is_logged.sum(), 1)
@@ -398,7 +397,7 @@ def hand_over(state: State, args: Args) -> State:
     return state._replace(actor_target=jax.tree.map(jnp.copy, state.actor), actor_optimizer=fresh)
 
 
-@jit(donate="state", static=("targets_move", "actor_moves"), on_host=("obs_moments",))
+@jit(static=("targets_move", "actor_moves"), on_host=("obs_moments",))
 def online_update(
     state: State, batch: Batch, now: Schedule, targets_move: bool, actor_moves: bool, args: Args
 ) -> tuple[State, dict]:
@@ -460,9 +459,18 @@ def greedy(state: State, args: Args, env: Episodes) -> Policy:
     return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, args))
 
 
+def first_state(dataset: datasets.Dataset, env: Episodes, from_model: bool, args: Args) -> State:
+    """In the dataset's units, or in those that a model's networks know."""
+    state = init_state(args, env)._replace(obs_moments=dataset.obs_moments() if args.normalize_obs else None)
+    if not args.reward_scale:
+        state = fit_to_rewards(state, dataset, args)
+    if from_model:
+        state = AGENT.load(folder.offline_result(args.init_from), state, args, env)
+    return state._replace(reward_scale=jnp.float32(args.reward_scale)) if args.reward_scale else state
+
+
 def train(args: Args) -> dict[str, Any]:
     """Train, and return what the run's results.json holds. Steps count offline updates and then env steps."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is read at once, so a thread only costs
     args = AGENT.settled(args)
     scheduled = args.anneal_lr or args.noise_decay > 0 or args.decay_speed * args.temp_online > 0
     run = Run(args, AGENT, scheduled=scheduled, offline_steps=args.offline_steps)
@@ -472,15 +480,7 @@ def train(args: Args) -> dict[str, Any]:
         buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
         rng = np.random.default_rng(args.seed)
         preloaded = rng.choice(len(dataset), min(args.preload, len(dataset)), replace=False)
-        state = init_state(args, envs.first)
-        if not args.reward_scale:
-            state = fit_to_rewards(state, dataset, args)
-        if args.normalize_obs:
-            state = state._replace(obs_moments=dataset.obs_moments())
-        if run.starts_from_model:  # with the reward scale that its critics know
-            state = AGENT.load(folder.offline_result(args.init_from), state, args, envs.first)
-        if args.reward_scale:
-            state = state._replace(reward_scale=jnp.float32(args.reward_scale))
+        state = first_state(dataset, envs.first, run.starts_from_model, args)
         steps_done, state = run.restore(state, dataset=dataset, buffer=buffer, envs=envs, rng=rng)
         print(f"{dataset}; the critics see rewards times {state.reward_scale:.3g}")
 
@@ -499,25 +499,26 @@ def train(args: Args) -> dict[str, Any]:
             state = hand_over(state, args)
             run.milestone(steps_done, state, folder.OFFLINE_RESULT)
 
-        for step in range(steps_done + args.num_envs, args.offline_steps + args.total_timesteps + 1, args.num_envs):
-            obs, online_steps = envs.current_obs, step - args.offline_steps
+        for earlier, step in envs.step_numbers(steps_done, args.offline_steps + args.total_timesteps):
+            obs = envs.current_obs
             if args.track_obs and state.obs_moments is not None:
-                state = state._replace(obs_moments=observe(state.obs_moments, obs))
-            noise = rng.normal(0, schedule(online_steps, args).noise, (args.num_envs, envs.action_size))
-            policy = state.actor_target if args.act_with_anchor else state.actor
-            actions = np.asarray(act(policy, state.obs_moments, obs, args))
-            actions = np.clip(actions + noise.clip(-args.max_noise, args.max_noise), -1, 1)
+                state = state._replace(obs_moments=observe(state.obs_moments, obs, live=envs.live))
 
+            # Act and learn, once for each transition. Both calls return at once, so updates run while the envs step.
+            chosen = act(state.actor, state.obs_moments, obs, args)
+            for t in range(earlier - args.offline_steps + 1, step - args.offline_steps + 1):
+                now, targets_move = schedule(t, args), t % args.update_freq == 0
+                actor_moves = targets_move and t > args.critic_warmup
+                if len(buffer):
+                    batch = mixed_batch(dataset, preloaded, buffer, now.share, rng, args)
+                    state, metrics = online_update(state, batch, now, targets_move, actor_moves, args)
+                    run.log(step, metrics | {"losses/regularizer_weight": now.alpha}, every=100)
+
+            noise = rng.normal(0, now.noise, chosen.shape).clip(-args.max_noise, args.max_noise)
+            actions = np.clip(np.asarray(chosen) + noise, -1, 1)
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
             run.log_episodes(step, steps)
-
-            for t in range(online_steps - args.num_envs + 1, online_steps + 1):  # one update for each transition
-                now, targets_move = schedule(t, args), t % args.update_freq == 0
-                actor_moves = targets_move and t > args.critic_warmup
-                batch = mixed_batch(dataset, preloaded, buffer, now.share, rng, args)
-                state, metrics = online_update(state, batch, now, targets_move, actor_moves, args)
-                run.log(step, metrics | {"losses/regularizer_weight": now.alpha}, every=100)
 
             run.evaluate_if_due(step, state)
             run.checkpoint_if_due(step, state)

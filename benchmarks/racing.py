@@ -22,7 +22,7 @@ from utils.events import Curve, read_curve
 from utils.machine import usable_cores
 
 TD3 = ROOT / "td3_continuous_action_jax.py"
-FAST = (TD3, "--preset", "fast", "--num-envs", 8)
+FAST = (TD3, "--preset", "fast")
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
 SEEDS = (31, 32, 33, 34, 35)  # not used in tuning
 EPISODES = 50

@@ -1,4 +1,4 @@
-"""What a whole run of `--preset fast --num-envs 8` loses when one of its flags goes back to the default.
+"""What a whole run of `--preset fast` loses when one of its flags goes back to the default.
 
 Curves are kept under --out, so the command can be repeated, or started once for each core with `taskset -c N`.
 """

@@ -27,7 +27,7 @@ def main(cleanrl: Path, cores: int = 2, steps: int = 3000, rounds: int = 3) -> N
     contenders = {
         "CleanRL": partial(rate, ["-m", "benchmarks.cleanrl", cleanrl.absolute()], steps=steps),
         "the defaults": partial(rate, [TD3, "--eval-episodes", 0], steps=steps),
-        "--preset fast --num-envs 8": partial(rate, [*FAST, "--eval-episodes", 0], steps=PRESET_LONGER_BY * steps),
+        "--preset fast": partial(rate, [*FAST, "--eval-episodes", 0], steps=PRESET_LONGER_BY * steps),
     }
     theirs, defaults, preset = alternate(contenders, rounds).values()
     print(f"the defaults are {defaults / theirs:.2f}x CleanRL, and the preset {preset / theirs:.2f}x")

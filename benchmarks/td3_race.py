@@ -1,4 +1,4 @@
-"""A million steps of `--preset fast --num-envs 8`: the score, and how much sooner they end than CleanRL's.
+"""A million steps of `--preset fast`: the score, and how much sooner they end than CleanRL's.
 
 --cleanrl is the path of CleanRL's cleanrl/td3_continuous_action_jax.py. Its million steps are reckoned from its steady
 rate, timed just before each of our runs. Each of --rivals runs until it has CleanRL's published score, for at most

@@ -13,12 +13,12 @@ from utils.machine import usable_cores
 ROOT = Path(__file__).parent.parent
 
 
-def run_on_cores(command: Sequence[object], cores: int, cwd: str | Path = ROOT) -> str:
+def run_on_cores(command: Sequence[object], cores: int, cwd: str | Path = ROOT, home: Path = ROOT) -> str:
     """Run Python with `command` on so many cores (Linux only), and return what it prints."""
     allowed = usable_cores()[:cores]
     if len(allowed) < cores:
         raise SystemExit(f"error: cannot time on {cores} cores, since there are {len(allowed)}")
-    process = start_script(command, ROOT, allowed, cwd=cwd, stdout=PIPE, stderr=PIPE, text=True)
+    process = start_script(command, home, allowed, cwd=cwd, stdout=PIPE, stderr=PIPE, text=True)
     output, complaints = process.communicate()
     if process.returncode:
         raise SystemExit(f"error: {command[0]} failed:\n{complaints}")

@@ -1,11 +1,13 @@
 """A record of a script's own functions, with which its models are saved, loaded and played."""
 
+import copy
 import inspect
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 from evals.policy import Player, Watcher, start_episode
 from utils import folder, migrate, models
 from utils.archive import has_state_dict
+from utils.compiling import full_precision
 from utils.env_arguments import Unstored
 from utils.errors import UserError, plain_errors, warn
 from utils.flags import stored
@@ -31,7 +34,7 @@ from wrappers.make import checked
 from wrappers.unwrap import unwrap_policy
 
 CHECKED_ROWS = 16
-TOLERANCE, SHARE_OF_TIES = 0.02, 0.25  # a GPU rounds products to three digits, and rounding decides a tie
+TOLERANCE, SHARE_OF_TIES = 0.02, 0.25  # other machines round otherwise, and rounding decides a tie
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Agent:
                 warn(f"{', '.join(unstored)} cannot be stored, so a resume or load_policy must be given the same again")
         if config:
             stored.check_same_run(args, config)
-        args = replace(args)
+        args = copy.copy(args)
         vars(args)["is_settled"] = True
         return args
 
@@ -155,7 +158,7 @@ class Agent:
         watchers = [*watchers, Recording(args)] if args.record_dataset else watchers
         state, evaluator = self.loaded_state(args), self.evaluator(args)
         if args.export:
-            with self.build_env(args) as env:
+            with self.build_env(args) as env, self._at_full_precision():
                 policy, on_tensors = self.greedy(state, args, env), self.torch_greedy and self.torch_greedy(state)
                 export(Path(args.export), env, policy, on_tensors, args.export_without_wrappers)
             if args.env_id == NO_ENV or not args.eval_episodes:
@@ -168,6 +171,9 @@ class Agent:
             print(f"video: {video}")
         evaluator.upload(Path(args.evaluate), means | {"eval_returns": returns}, video)
         print(json.dumps(means | {"env_id": args.env_id, "returns": returns}))
+
+    def _at_full_precision(self) -> AbstractContextManager:
+        return nullcontext() if self.torch_greedy else full_precision()  # that is PyTorch's default
 
     def _left_out(self, state: Any) -> list[str]:
         for name in sorted({*self.training_only, *self.targets, *self.targets.values()} - set(state._fields)):
@@ -200,7 +206,7 @@ class Agent:
             )
 
     def _actions(self, state: Any, args: Any, env: Episodes, obs: np.ndarray) -> np.ndarray:
-        with generators_preserved():
+        with generators_preserved(), self._at_full_precision():
             policy = self.greedy(state, args, env)
             start_episode(policy)
             return np.array([np.ravel(policy(row)) for row in obs], np.float32)

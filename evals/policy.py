@@ -19,7 +19,7 @@ from utils.no_env import NO_ENV
 from wrappers import Episodes, Policy
 from wrappers.layers import layers
 from wrappers.make import checked
-from wrappers.trials import Tape, refuse_learning
+from wrappers.trials import try_steps
 from wrappers.unwrap import start_episode as start_episode
 
 STEP_CAP = 10_000  # for an env without a time limit
@@ -33,15 +33,6 @@ class Watcher(Protocol):
     def tap(self, env: Episodes, policy: Policy) -> Policy: ...
     def keep_episode(self) -> None: ...
     def write(self) -> None: ...
-
-
-def _try_steps(env: Episodes) -> None:
-    """One step, or as many as a trial of the user's wrappers needs."""
-    ended = any(env.step(np.zeros(env.action_size))[2:4])
-    if isinstance(env.plain, Tape):
-        while not (ended or env.plain.is_full):
-            ended = any(env.step(np.zeros(env.action_size))[2:4])
-        refuse_learning(env.plain)
 
 
 class Player:
@@ -83,7 +74,7 @@ class Player:
             with env:
                 try:
                     if step:
-                        _try_steps(env)
+                        try_steps(env)
                 except NotImplementedError as error:
                     raise UserError(f"the env cannot step; to train without it, give --env-id {NO_ENV}") from error
         return None

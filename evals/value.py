@@ -55,8 +55,8 @@ def fit(rows: Batch, next_action: Any, limits: Any, gamma: float, starts: tuple,
     return jnp.clip(q(params, *starts), *limits).mean()
 
 
-def estimate_values(dataset: Dataset, greedy: Callable[[np.ndarray], Any], gamma: float) -> dict[str, float]:
-    """The discounted values of `greedy`, which takes batches, and of the logging policy, in the rewards' own unit.
+def estimate_values(dataset: Dataset, policy: Callable[[np.ndarray], Any], gamma: float) -> dict[str, float]:
+    """The discounted values of `policy`, which takes batches, and of the logging policy, in the rewards' own unit.
 
     They are means over the episodes' starts, or over all logged states if there are few episodes. No seed enters,
     so the runs of a sweep are judged alike. Only a dataset with a part held out is judged.
@@ -64,14 +64,14 @@ def estimate_values(dataset: Dataset, greedy: Callable[[np.ndarray], Any], gamma
     if dataset.held_out is None:
         return {}
 
-    def policy(obs: np.ndarray) -> np.ndarray:
-        return switched(greedy(obs), dataset.switches)
+    def as_played(obs: np.ndarray) -> np.ndarray:
+        return switched(policy(obs), dataset.switches)
 
     rng, moments = np.random.default_rng(0), dataset.obs_moments()
     rows = dataset.take_of_all(rng, MOST_ROWS)
     starts = dataset.obs[dataset.starts[:: 1 + len(dataset.starts) // CHUNK]]
     starts = starts if len(starts) >= ENOUGH_STARTS else rows.obs[:CHUNK]
-    next_action = np.concatenate([policy(rows.next_obs[at : at + CHUNK]) for at in range(0, len(rows.obs), CHUNK)])
+    next_action = np.concatenate([as_played(rows.next_obs[at : at + CHUNK]) for at in range(0, len(rows.obs), CHUNK)])
 
     # The network learns Q - level, where level is the constant that best fits the Bellman equation.
     leak = 1 - gamma * (1 - rows.terminated.astype(np.float64))
@@ -83,8 +83,8 @@ def estimate_values(dataset: Dataset, greedy: Callable[[np.ndarray], Any], gamma
     obs, next_obs, seen = (normalize(moments, values) for values in (rows.obs, rows.next_obs, starts))
     rows = Batch(obs, rows.action, rewards / unit, next_obs, rows.terminated)
 
-    ours = fit(rows, next_action, limits, gamma, (seen, policy(starts)), UPDATES)
+    ours = fit(rows, next_action, limits, gamma, (seen, as_played(starts)), UPDATES)
     # With the actions hidden, the same regression gives V of whichever policy made the data.
     blank = np.zeros_like(next_action)
-    logged = fit(rows._replace(action=blank), blank, limits, gamma, (seen, 0 * policy(starts)), UPDATES)
+    logged = fit(rows._replace(action=blank), blank, limits, gamma, (seen, 0 * as_played(starts)), UPDATES)
     return {"estimated_value": float(level + unit * ours), "logged_value": float(level + unit * logged)}

@@ -14,6 +14,8 @@ register("ProbeChoice-v0", "onefile_envs.probes:ChoiceProbe")
 register("HeatedTank-v0", "onefile_envs.tank:TankEnv", max_episode_steps=1000)
 register("Goal-v0", "onefile_envs.goal:GoalEnv")
 register("Steering-v0", "onefile_envs.steering:SteeringEnv")
+register("CatchPoint-v0", "onefile_envs.particle:CatchPointEnv", max_episode_steps=25)
+register("HardMove-v0", "onefile_envs.particle:HardMoveEnv", max_episode_steps=30)
 register("Platform-v0", "onefile_envs.platform:PlatformEnv", max_episode_steps=200)
 
 for name, task in {"Directed": "directed", "Undirected": "undirected", "LightEscape": "light_escape"}.items():

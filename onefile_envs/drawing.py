@@ -1,4 +1,4 @@
-"""What the frames of Goal and Platform share. One step is many ticks, so a frame shows the paths taken so far."""
+"""What the frames of our flat envs share. A frame shows the paths taken so far."""
 
 from collections.abc import Sequence
 

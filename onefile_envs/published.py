@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from onefile_envs.goal import LENGTH, POST, GoalEnv
+from wrappers.spaces import Shape, TakesBatches
 
 
 def published_view(env: gym.Env) -> gym.Env:
@@ -48,7 +49,7 @@ class GoalObservation(gym.ObservationWrapper):
         return graph
 
 
-class ScaledState(gym.ObservationWrapper):
+class ScaledState(gym.ObservationWrapper, TakesBatches):
     """Maps the env's `nominal_low` and `nominal_high` to -1 and 1, without clipping."""
 
     def __init__(self, env: gym.Env) -> None:
@@ -58,7 +59,7 @@ class ScaledState(gym.ObservationWrapper):
         low, high = self.observation(env.observation_space.low), self.observation(env.observation_space.high)
         self.observation_space = spaces.Box(low, high, dtype=np.float64)
 
-    def observation(self, observation: np.ndarray) -> np.ndarray:
+    def observation(self, observation: np.ndarray, batch: Shape = ()) -> np.ndarray:
         return 2 * (observation - self.low) / (self.high - self.low) - 1
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -143,6 +144,11 @@ def imported(path):
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return spec.name
+
+
+def saved_modules(page):
+    """The code that a page of the docs asks to save, by its file's name."""
+    return dict(re.findall(r"Save this as `(\w+\.py)`.*?```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def last_json(output):

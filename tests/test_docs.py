@@ -12,7 +12,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import tyro
-from driving import HAS_STAR, O2O, PENDULUM_DATA, PPO, ROOT, SAC, SHORT, TD3, imported, words
+from driving import HAS_STAR, O2O, PENDULUM_DATA, PPO, ROOT, SAC, SHORT, TD3, imported, saved_modules, words
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 TOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
@@ -30,6 +30,7 @@ STAND_INS = {
     "pendulum_v1.1.0.h5": str(PENDULUM_DATA),
     "D4RL/door/human-v2": f"{PENDULUM_DATA} --env-id Pendulum-v1",
     "gymnasium_robotics:FetchReach-v4": "gymnasium_robotics:PointMaze_UMaze-v3",  # Fetch needs another MuJoCo
+    "my_playground:Playground-v0 --num-envs 256 --env-kwargs name=CartpoleBalance": "my_batch:Pucks-v0",  # it is slow
     "her.py": f"{TD3}.py",  # tests/scripts/test_changing_a_copy.py makes that copy
 }
 MY_MODULE = """
@@ -99,6 +100,8 @@ def test_every_command_runs(page, monkeypatch):
     monkeypatch.setitem(gym.registry, "Tank-v0", gym.spec("Tank-v0"))
     sys.modules.pop("my_module", None)
     Path("my_module.py").write_text(MY_MODULE)
+    for name, code in saved_modules(page).items():
+        Path(name).write_text(code)
     for name in (*(f"{script}.py" for script in SHORT), "sweeps"):
         Path(name).symlink_to(ROOT / name)
     for line in commands(page):

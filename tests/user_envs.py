@@ -1,5 +1,6 @@
 """Envs of the kinds that users write. Tests reach them as `user_envs:Name-v0`."""
 
+import copy
 import os
 import random
 import signal
@@ -113,7 +114,7 @@ class Spaces(gym.Env):
     """Raises if an action lies outside its space."""
 
     def __init__(self, obs="grid", action="matrix"):
-        self.observation_space, self.action_space = OBSERVATIONS[obs], ACTIONS[action]
+        self.observation_space, self.action_space = copy.deepcopy(OBSERVATIONS[obs]), ACTIONS[action]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

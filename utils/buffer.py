@@ -62,6 +62,7 @@ class ReplayBuffer:
         check_memory(capacity, 4 * sum(map(math.prod, shapes.values())))
         self.columns = {name: np.zeros((capacity, *shape), np.float32) for name, shape in shapes.items()}
         self.successor = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
+        self.predecessor = np.zeros_like(self.successor)  # true only where that row's successor agrees
         self.capacity = capacity
         self.added = 0
         self.open_rows = np.array([-1])  # each env's newest row, counted over all ever added, if its episode goes on
@@ -75,19 +76,37 @@ class ReplayBuffer:
         return self.columns[name][: len(self)]
 
     def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any, **extra: Any) -> np.ndarray:
-        """Store a row for each env, and return their indices. `steps` is what `envs.step(actions)` gave."""
+        """Store each transition in `steps`, which is what `envs.step(actions)` gave, and return their indices."""
+        if len(self.open_rows) != len(obs):
+            self.open_rows = np.full(len(obs), -1)
+        row = dict(obs=obs, action=actions, reward=steps.reward, next_obs=steps.next_obs, terminated=steps.terminated)
+        if row.keys() | extra.keys() != self.columns.keys():
+            raise TypeError(f"the buffer has the columns {list(self.columns)}, but got {[*row, *extra]}")
+        row |= {name: np.full((len(obs), *self.columns[name].shape[1:]), value) for name, value in extra.items()}
+        row = {name: values[steps.live] for name, values in row.items()}
+        obs, open_rows = row["obs"], self.open_rows[steps.live]
         counts = self.added + np.arange(len(obs))
-        indices, earlier = counts % self.capacity, self.open_rows % self.capacity
-        goes_on = self.open_rows >= max(self.added - self.capacity, 0)
+        indices, earlier = counts % self.capacity, open_rows % self.capacity
+        goes_on = open_rows >= max(self.added - self.capacity, 0)
         if self.just_loaded:  # a resume that could not rebuild an episode has started a new one
             goes_on = goes_on & (self.columns["next_obs"][earlier] == obs).reshape(len(obs), -1).all(-1)
         if goes_on.any():
             self.successor[earlier[goes_on]] = indices[goes_on]
-        transitions = dict(obs=obs, action=actions, reward=steps.reward, next_obs=steps.next_obs)
-        self._store(indices, dict(**transitions, terminated=steps.terminated, **extra))
-        self.open_rows, self.just_loaded = np.where(steps.terminated | steps.truncated, -1, counts), False
-        self.added += len(obs)
+        for name, values in row.items():
+            self.columns[name][indices] = values
+        self.successor[indices], self.predecessor[indices] = -1, np.where(goes_on, earlier, indices)
+        self.open_rows[steps.live] = np.where((steps.terminated | steps.truncated)[steps.live], -1, counts)
+        self.added, self.just_loaded = self.added + len(obs), False
         return indices
+
+    def episodes_up_to(self, indices: np.ndarray) -> np.ndarray:
+        """These rows, and all earlier ones of their episodes."""
+        rows = []
+        for row in indices.tolist():  # an array's operations cost more than such short walks
+            rows.append(row)
+            while self.successor.item(earlier := self.predecessor.item(row)) == row != earlier:
+                rows.append(row := earlier)
+        return np.array(rows, int)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Batch:
         """Uniform rows, with replacement. A shape of (n, batch size) gives a stack of n batches."""
@@ -115,11 +134,6 @@ class ReplayBuffer:
         for name in self.columns:
             self[name][:] = saved["columns"].pop(name)
         self.successor[: len(self)] = saved["successor"]
-        self.open_rows, self.just_loaded = saved["open_rows"], True
-
-    def _store(self, where: Any, row: dict[str, Any]) -> None:
-        if row.keys() != self.columns.keys():
-            raise TypeError(f"the buffer has the columns {list(self.columns)}, but got {list(row)}")
-        for name, value in row.items():
-            self.columns[name][where] = value
-        self.successor[where] = -1
+        linked = np.flatnonzero(saved["successor"] >= 0)
+        self.predecessor[saved["successor"][linked]] = linked
+        self.open_rows, self.just_loaded = saved["open_rows"].copy(), True

@@ -39,7 +39,7 @@ def refuse_lost(text: str) -> None:
         raise UserError(f"{text} could not be stored; give it again from Python, to load_policy or in Args")
 
 
-def _is_importable(value: Any, base: type) -> bool:
+def _is_importable(value: Any, base: Any) -> bool:
     is_class = isinstance(value, type) and issubclass(value, base) and value.__module__ != "__main__"
     return is_class and getattr(sys.modules.get(value.__module__), value.__name__, None) is value
 
@@ -50,13 +50,15 @@ def spell_env(env: Any) -> str:
         return env
     if not callable(env):
         raise UserError(f"env_id takes an id, a class or a function that makes an env, not a {type(env).__name__}")
-    return f"{env.__module__}:{env.__name__}()" if _is_importable(env, gym.Env) else _unstored(env)
+    return (
+        f"{env.__module__}:{env.__name__}()" if _is_importable(env, gym.Env | gym.vector.VectorEnv) else _unstored(env)
+    )
 
 
 def spell_wrapper(wrapper: Any) -> str:
     if isinstance(wrapper, str):
         return wrapper
-    if not _is_importable(wrapper, gym.Wrapper):
+    if not _is_importable(wrapper, gym.Wrapper | gym.vector.VectorWrapper):
         return _unstored(wrapper)
     is_gymnasiums = getattr(gym.wrappers, wrapper.__name__, None) is wrapper
     return wrapper.__name__ if is_gymnasiums else f"{wrapper.__module__}:{wrapper.__name__}"

@@ -30,7 +30,7 @@ def import_module(module: str, example: str = "my_module:Name-v0") -> ModuleType
 
 def wrapper_classes(module: ModuleType) -> dict[str, type]:
     classes = {name: kind for name, kind in vars(module).items() if isinstance(kind, type)}
-    return {name: kind for name, kind in classes.items() if issubclass(kind, gym.Wrapper)}
+    return {name: kind for name, kind in classes.items() if issubclass(kind, gym.Wrapper | gym.vector.VectorWrapper)}
 
 
 def vet_import(module: str, folder: Path, to_allow: str) -> None:

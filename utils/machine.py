@@ -36,8 +36,12 @@ def visible_gpus() -> list[str]:
 
 def limit_threads() -> None:
     """XLA counts the cores that it may run on, and knows no quota. Call this before JAX's first computation."""
+    import jax  # the tools use this module too, and start sooner without
+
     if len(usable_cores()) < len(_allowed_cores()):
         os.environ.setdefault("NPROC", str(len(usable_cores())))
+    if len(usable_cores()) == 1:  # nothing could run beside an update, so handing it to a thread only costs
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def reservable_memory() -> int:

@@ -27,15 +27,14 @@ STEERING = """total_timesteps eval_frequency eval_episodes checkpoint_frequency 
 wandb_project_name wandb_entity capture_video save_model upload_model hf_entity cuda compile threads workers backend
 download_dataset record_dataset record_noise export record_gait damage_table""".split()  # noqa: SIM905
 # What a script did before it had a flag, where that is not the flag's default.
-SAC_MODEL = dict.fromkeys(("action_mask", "mask_method", "normalize_reward", "normalize_obs"), False)
-SAC_MODEL |= {"multi_pass": False, "critic_norm": False}
+SAC_MODEL: dict[str, Any] = dict.fromkeys(("action_mask", "mask_method", "normalize_reward", "normalize_obs"), False)
+SAC_MODEL |= {"multi_pass": False, "critic_norm": False, "embedding_size": 0, "drawn_choices": None}
 SAC_RUN = SAC_MODEL | {"updates_per_step": 1.0, "max_alpha": None, "equal_weights": False}
 PPO_MODEL = {"controller": "central", "mirror": False}
 OFFLINE_MODEL = {"critic_activation": "relu", "value_unit": 1.0}
 OFFLINE_RUN = OFFLINE_MODEL | {
     "n_step": 1,
     "pull": 0.0,
-    "average_critics": False,
     "anneal_lr": False,
     "track_obs": False,
 }
@@ -44,6 +43,7 @@ RELEASED_SCRIPTS = {"1eb8ba48a5cc", "427b3ad32061", "ce1c6b06b160", "e85aeaab331
 RELEASED_SCRIPTS |= {"55fb413ba7b3", "0aa2ebcf8571", "ece49ae34dc9", "39ecb5efcf66"}
 OUR_ENVS = r"(Goal|Platform|Steering|HeatedTank|NoEnv|Probe\w+|BrittleStar\w+)(-v0)?"
 OUR_MODULES = r"envs\.(goal|platform|steering|tank|probes|brittle_star\.env):\w+"
+UNHURT_STAR = {"generators": [], "wounds": -1, "work": 0}
 FEW_BYTES = 16
 
 
@@ -140,6 +140,7 @@ def model(stored: dict[str, Any], run_config: dict[str, Any] | None, run_dir: Pa
     """A model without a check of its actions: of an earlier release, or of CleanRL."""
     if "weights" in stored:
         former, settings, weights = SAC_MODEL, dict(stored["settings"]), stored["weights"]
+        weights["actor"].pop("owner", None)  # it follows from the env
     else:
         has_settings = "env_id" in stored["0"]
         settings = {name: _with_lists(value) for name, value in stored["0"].items()} if has_settings else {}
@@ -202,6 +203,8 @@ def checkpoint(version: int, saved: dict[str, Reader], containers: dict[str, Any
     if version == FORMAT_VERSION:
         return saved
     saved = {"objects/envs" if name == "objects/env" else name: read for name, read in saved.items()}
+    if rewards := saved.get("objects/rollout/reward"):  # every row was a transition
+        saved["objects/rollout/live"] = lambda: np.ones_like(rewards())
     for name, like in containers.items():
         if inner := [path for path in saved if path.startswith(f"{name}/")]:
             saved[name] = partial(_nest, {path.removeprefix(f"{name}/"): saved.pop(path)() for path in inner}, like)
@@ -215,9 +218,12 @@ def _leaf(name: str, read: Reader, container: Any) -> Any:
         return np.array(value, np.float64)
     if isinstance(container, dict) and isinstance(value, np.ndarray):  # a record's fields were an array's entries
         return dict(zip(container, value.tolist(), strict=True))
+    if name == "state/actor" and isinstance(value, dict):
+        value.pop("owner", None)
     if name == "objects/envs":
         envs = value.get("envs", [value])
-        return value | {"envs": list(map(_episode, envs)) if isinstance(envs, list) else envs, "failures": 0}
+        counts = {"failures": 0, "skipped": 0, "transitions": 0}
+        return counts | {"envs": list(map(_episode, envs)) if isinstance(envs, list) else _stars(value)}
     if name == "objects/buffer" and "added" in value and "successor" not in value:
         return value | _links(value["columns"], value["added"])
     return value
@@ -226,6 +232,13 @@ def _leaf(name: str, read: Reader, container: Any) -> Any:
 def _episode(saved: dict[str, Any]) -> dict[str, Any]:
     wrappers = {"TimeLimit": saved["length"]} if "own" in saved else {}
     return {"wrappers": wrappers, "fingerprints": {}, "success": {}, "seeds": None} | saved
+
+
+def _stars(saved: dict[str, Any]) -> dict[str, Any]:
+    """The only batch was the brittle star's, which was reset within the step."""
+    own = UNHURT_STAR | saved["envs"]
+    episodes = {"obs": own["obs"], "resetting": own["ended"], "returns": saved["returns"], "lengths": own["steps"]}
+    return episodes | {"own": own, "seen": None, "generator": None, "success": {}, "wrappers": {}, "fingerprints": {}}
 
 
 def _links(columns: dict[str, np.ndarray], added: int) -> dict[str, np.ndarray]:

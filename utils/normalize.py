@@ -36,15 +36,15 @@ def update_moments(moments: Moments, values: Any) -> Moments:
     return Moments(samples, moments.mean + share * shift, variance)
 
 
-def observe(moments: Moments, obs: np.ndarray, earlier: np.ndarray | None = None) -> Moments:
+def observe(moments: Moments, obs: np.ndarray, earlier: np.ndarray | None = None, live: Any = ...) -> Moments:
     """`update_moments` for observations, of which one wild reading must not blind the policy.
 
     `obs` is (envs, size), or (steps, envs, size). A step's readings are taken in as if they were at most `CLIP`
     standard deviations out, or so far that they add a tenth to the variance. Until the moments can judge that, they
-    are made anew from `obs` and all `earlier` observations.
+    are made anew from `obs` and all `earlier` observations. `live` indexes the rows that count.
     """
-    steps, obs = len(obs) if obs.ndim == 3 else 1, obs.reshape(-1, *moments.mean.shape)
-    at_once = len(obs) // steps  # envs of one kind may all fail at the same step
+    steps, obs = len(obs) if obs.ndim == 3 else 1, obs[live].reshape(-1, *moments.mean.shape)
+    at_once = max(len(obs) // steps, 1)  # envs of one kind may all fail at the same step
     if moments.samples < max(SETTLED, 3 * at_once) and (earlier is not None or not moments.samples):
         seen = obs if earlier is None else np.concatenate([earlier, obs])
         anew = update_moments(init_moments(moments.mean.shape), seen.clip(*sane_range(seen, at_once)))

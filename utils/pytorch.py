@@ -39,6 +39,11 @@ def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
     optimizer.step()
 
 
+def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU would first wait for all its work."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
 class Standardize(torch.nn.Module):
     """Standard scores by running moments, clipped to ±10, as `utils.normalize` gives them.
 
@@ -64,7 +69,8 @@ class Standardize(torch.nn.Module):
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         _, mean, variance = self.moments
         spread = np.sqrt(variance) + 1e-6 * np.abs(mean) + 1e-12
-        return ((values - values.new_tensor(mean)) / values.new_tensor(spread)).clamp(-CLIP, CLIP)
+        mean, spread = on_device(np.array([mean, spread], np.float32), values.device)
+        return ((values - mean) / spread).clamp(-CLIP, CLIP)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.from_numpy(np.hstack([*self.moments, self.lowest, self.highest]))
@@ -101,11 +107,18 @@ class TorchReplayBuffer:
         self.store = buffers.ReplayBuffer(
             capacity, observation_space, action_space, device, handle_timeout_termination=False
         )
+        self.store.to_torch = lambda array, copy=True: on_device(array, device)  # type: ignore[method-assign]
 
     def add_steps(self, obs: np.ndarray, actions: np.ndarray, steps: Any) -> None:
-        """Store a row for each env. `steps` is what `envs.step(actions)` gave."""
-        for row in zip(obs, steps.next_obs, actions, steps.reward, steps.terminated, strict=True):
-            self.store.add(*row, infos=[])
+        """Store each transition in `steps`, which is what `envs.step(actions)` gave. Its own `add` takes one."""
+        store, count = self.store, len(steps.reward[steps.live])
+        rows = (store.pos + np.arange(count)) % store.buffer_size
+        for name, values in zip(
+            self.COLUMNS, (obs, actions, steps.reward, steps.next_obs, steps.terminated), strict=True
+        ):
+            getattr(store, name)[rows, 0] = values[steps.live]
+        store.full |= store.pos + count >= store.buffer_size
+        store.pos = (store.pos + count) % store.buffer_size
 
     @property
     def observations(self) -> np.ndarray:

@@ -23,11 +23,16 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     return numbers
 
 
+def success_so_far(key: str, earlier: Any, given: Any) -> np.ndarray:
+    """`success` holds if it ever did, as in Meta-World, and `is_success` as it was last given. NaN is no word."""
+    return np.fmax(earlier, given) if key == "success" else np.where(np.isnan(given), earlier, given)
+
+
 def follow_success(so_far: dict[str, float], info: Mapping[Any, Any]) -> None:
-    """Take in a step: `success` holds if it ever did, as in Meta-World, and `is_success` as it was last given."""
+    """Take in a step of one env."""
     if "success" in info or "is_success" in info:
         for key, value in numbers_in({key: info.get(key) for key in SUCCESS_KEYS}).items():
-            so_far[key] = max(value, so_far.get(key, value)) if key == "success" else value
+            so_far[key] = float(success_so_far(key, so_far.get(key, math.nan), value))
 
 
 def yes_or_no(info: Mapping[Any, Any]) -> list[str]:

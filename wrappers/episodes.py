@@ -3,9 +3,9 @@
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -31,24 +31,19 @@ from wrappers.spaces import FlatObservation, UnitAction, parts_of
 REPLAY_LIMIT = 10_000  # steps of one episode
 
 
-class Steps(NamedTuple):
-    """One row per env. `next_obs` is an ended episode's true last observation; the new one is in `current_obs`."""
-
-    next_obs: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    last_infos: dict[int, dict[str, Any]]  # by env, for the episodes that ended
-
-    def episodes(self, step: int) -> list[tuple[int, dict[str, Any]]]:
-        """Each ended episode's own step and last `info`. The envs count in turn, and the last of them has `step`."""
-        return [(step - len(self.reward) + 1 + index, info) for index, info in self.last_infos.items()]
-
-
 def check_finite(name: str, values: np.ndarray) -> None:
     if np.count_nonzero(np.isfinite(values)) < values.size:  # a third of the time of `all`
         index = np.flatnonzero(~np.isfinite(values))[0]
         raise NotFiniteError(f"{name} is {values.flat[index]} in entry {index}")
+
+
+def totals(episode_return: Any, length: Any, reference_scores: Sequence[float]) -> dict[str, Any]:
+    """What joins the last `info` of an episode, or of each in a batch."""
+    added: dict[str, Any] = {"episode": {"r": episode_return, "l": length}}
+    if reference_scores:
+        low, high = reference_scores
+        added["normalized_score"] = 100 * (episode_return - low) / (high - low)
+    return added
 
 
 class Episodes(gym.Wrapper):
@@ -58,6 +53,8 @@ class Episodes(gym.Wrapper):
     to the state before the last reset and replaying the actions since, because a copy or a pickle
     of a MuJoCo env loses its physics.
     """
+
+    make_batch: Callable[[int], Any]  # so many of `given` as one vector env; `make_env` sets it
 
     def __init__(self, env: gym.Env, reference_scores: Sequence[float] = ()) -> None:
         super().__init__(env)
@@ -69,6 +66,7 @@ class Episodes(gym.Wrapper):
         self.plain: gym.Env = env  # `make_env` points this at what `gym.make` gave,
         self.given: gym.Env = env  # and this at the same in the user's wrappers
         self.columns = LogColumns()
+        self.prefers_batch = False  # whether training uses `make_batch` unasked
         self.generators: AbstractContextManager = nullcontext()  # what the env takes for the global generators
         self.resets, self.is_closed = 0, False
         self.may_draw_globally = any(map(may_draw_globally, layers(env)))  # a swap costs more than a small env's step
@@ -151,14 +149,7 @@ class Episodes(gym.Wrapper):
     def last_info(self, info: dict[str, Any]) -> dict[str, Any]:
         """With the totals, and with copies of its arrays, which the env may write to again."""
         kept = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in info.items()}
-        return kept | self.success | self.totals()
-
-    def totals(self) -> dict[str, Any]:
-        totals: dict[str, Any] = {"episode": {"r": self.episode_return, "l": self.episode_length}}
-        if self.reference_scores:
-            low, high = self.reference_scores
-            totals["normalized_score"] = 100 * (self.episode_return - low) / (high - low)
-        return totals
+        return kept | self.success | totals(self.episode_return, self.episode_length, self.reference_scores)
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"obs": self.current_obs, "return": self.episode_return, "length": self.episode_length}

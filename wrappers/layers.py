@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.vector import VectorWrapper
 
 from utils.archive import has_state_dict
 from utils.generators import state_of
@@ -21,18 +22,18 @@ OURS = (f"{__package__}.", "onefile_envs.")
 NOT_MEMORY = ("env", "_cached_spec", "_saved_kwargs", "_metadata")
 
 
-def layers(env: gym.Env, above: gym.Env | None = None) -> list[Any]:
+def layers(env: Any, above: gym.Env | None = None) -> list[Any]:
     """From `env` inwards: to the innermost env, or just the wrappers above the given layer."""
     found = []
     while env is not above:
         found.append(env)
-        if not isinstance(env, gym.Wrapper):
+        if not isinstance(env, (gym.Wrapper, VectorWrapper)):
             break
         env = env.env
     return found
 
 
-def named_wrappers(env: gym.Env) -> dict[str, Any]:
+def named_wrappers(env: Any) -> dict[str, Any]:
     """By class and count from the inside, so that a wrapper that is added later renames few others."""
     seen: Counter[str] = Counter()
     named = {}
@@ -60,7 +61,7 @@ def may_draw_globally(layer: Any) -> bool:
     return not (is_known or type(layer) in UNDERSTOOD)
 
 
-def wrapper_states(env: gym.Env) -> dict[str, Any]:
+def wrapper_states(env: Any) -> dict[str, Any]:
     return {
         name: layer.state_dict() if has_state_dict(layer) else layer._elapsed_steps
         for name, layer in named_wrappers(env).items()
@@ -68,7 +69,7 @@ def wrapper_states(env: gym.Env) -> dict[str, Any]:
     }
 
 
-def load_wrapper_states(env: gym.Env, saved: dict[str, Any]) -> None:
+def load_wrapper_states(env: Any, saved: dict[str, Any]) -> None:
     for name, layer in named_wrappers(env).items():
         if name in saved and has_state_dict(layer):
             layer.load_state_dict(saved[name])
@@ -76,7 +77,7 @@ def load_wrapper_states(env: gym.Env, saved: dict[str, Any]) -> None:
             layer._elapsed_steps = saved[name]
 
 
-def fingerprints(env: gym.Env) -> dict[str, int]:
+def fingerprints(env: Any) -> dict[str, int]:
     """A checksum of each attribute of each wrapper that may remember. They show whether a resume rebuilt them."""
     return {
         f"{name}.{attribute}": zlib.crc32(_contents(value, depth=4))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +13,16 @@ from gymnasium import spaces
 
 from utils.columns import entries
 from utils.errors import EnvFault, UserError
-from wrappers.spaces import check_bounded, checked_reset, leaves, parts_of, scaled_in_graph, unit_scaling
+from wrappers.spaces import (
+    Shape,
+    TakesBatches,
+    check_bounded,
+    checked_reset,
+    leaves,
+    parts_of,
+    scaled_in_graph,
+    unit_scaling,
+)
 
 MOST_PARTS, MOST_CHOICES = 100, 10_000
 MASK, METHOD = "action_mask", "action_masks"
@@ -22,7 +33,7 @@ class Layout:
     """A row has one choice for each of P discrete parts, counted from 0, and then D parameters in [-1, 1]."""
 
     parts: tuple[int, ...]  # the choices of each part, K in all. A space of numbers alone has one part of one choice.
-    owner: np.ndarray  # (D, K): 1 where a choice uses a parameter. Every choice of the first part uses a shared one.
+    owners: np.ndarray  # (D,): which of the K choices uses each parameter, or K if all share it
     masked: bool = False  # whether the observation ends with K numbers, which are 0 for a forbidden choice
 
     @property
@@ -32,7 +43,7 @@ class Layout:
     @property
     def is_exclusive(self) -> bool:
         """Whether it is one choice, whose values each have parameters of their own."""
-        return len(self.parts) == 1 < self.parts[0] and self.owner.size > 0 and bool((self.owner.sum(1) == 1).all())
+        return len(self.parts) == 1 < self.parts[0] and self.owners.size > 0 and bool(self.owners.max() < self.parts[0])
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         """From (..., K) to the highest of each part, (..., P)."""
@@ -45,7 +56,7 @@ class Layout:
         allowed = obs[:, -sum(self.parts) :] if self.masked else np.ones((len(obs), sum(self.parts)))
         counts = [part.cumsum(1).astype(int) for part in np.split(allowed, self.starts[1:], axis=1)]
         choices = [(count <= rng.integers(count[:, -1:])).sum(1) for count in counts]
-        return np.column_stack([*choices, rng.uniform(-1, 1, (len(obs), len(self.owner)))])
+        return np.column_stack([*choices, rng.uniform(-1, 1, (len(obs), len(self.owners)))])
 
 
 def choices_of(space: Any) -> list[int]:
@@ -64,27 +75,41 @@ def own_boxes(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, tuple
         return
     inner = entries(space)
     for key, choice in inner.items():
+        yield from own_boxes(choice, (*path, key))
+        if not isinstance(choice, spaces.Discrete):
+            continue
         rest = {(*path, other): part for other, part in inner.items() if other != key}
         nested = [(place, part) for place, part in rest.items() if isinstance(part, spaces.Tuple)]
         if len(rest) == len(nested) == 1:
             rest = {(*nested[0][0], index): part for index, part in enumerate(nested[0][1])}
         elif key != 0:  # a Dict's keys say nothing of which Box goes with which value
             rest = {}
-        has_one_each = isinstance(choice, spaces.Discrete) and len(rest) == choice.n
-        if has_one_each and all(isinstance(part, spaces.Box) for part in rest.values()):
+        if len(rest) == choice.n and all(isinstance(part, spaces.Box) for part in rest.values()):
             yield from ((place, ((*path, key), value)) for value, place in enumerate(rest))
-        yield from own_boxes(choice, (*path, key))
 
 
-def assembled(space: gym.Space, values: Iterator[Any]) -> Any:
-    """A value of `space`, from those of its leaves."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return next(values)
-    inner = {key: assembled(part, values) for key, part in entries(space).items()}
-    return inner if isinstance(space, spaces.Dict) else tuple(inner.values())
+def assembler(space: gym.Space, places: Mapping[tuple, int], path: tuple = ()) -> Callable[[list], Any]:
+    """The function that builds a value of `space` from a list, in which each leaf has its place."""
+    if path in places:
+        return itemgetter(places[path])
+    keys = list(entries(space))  # type: ignore[arg-type]
+    if isinstance(space, spaces.Tuple) and len(keys) > 1 and all((*path, key) in places for key in keys):
+        return itemgetter(*(places[(*path, key)] for key in keys))  # a thousand Boxes in one call
+    inner = {key: assembler(space[key], places, (*path, key)) for key in keys}  # type: ignore[index]
+    if isinstance(space, spaces.Dict):
+        return lambda values: {key: build(values) for key, build in inner.items()}
+    return lambda values: tuple(build(values) for build in inner.values())
 
 
-class ActionRow(gym.ActionWrapper):
+def stacked(boxes: list[spaces.Box]) -> list[spaces.Box]:
+    """Each run of Boxes of one shape and type as one Box, with a further first axis."""
+    runs = [list(run) for _, run in groupby(boxes, lambda box: (box.shape, box.dtype))]
+    return [
+        spaces.Box(np.stack([b.low for b in run]), np.stack([b.high for b in run]), dtype=run[0].dtype) for run in runs
+    ]  # type: ignore[arg-type]
+
+
+class ActionRow(gym.ActionWrapper, TakesBatches):
     """Takes a row as `layout` has it, and gives the env an action in its own form. It does not clip."""
 
     scales_actions = True
@@ -101,25 +126,34 @@ class ActionRow(gym.ActionWrapper):
             )
         self.boxes = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, spaces.Box)}
         self.has_choices, parts = bool(parts), parts or [1]
-        self.owned, columns = dict(own_boxes(env.action_space)), np.arange(sum(parts))
-        first_column = dict(zip(sizes, np.cumsum([0, *map(sum, sizes.values())]), strict=False))
-        owner = []
+        self.owned, self.blocks = dict(own_boxes(env.action_space)), stacked(list(self.boxes.values()))
+        first_column = dict(zip(sizes, np.cumsum([0, *map(sum, sizes.values())]), strict=False)) | {None: sum(parts)}
+        owners = []
         for path, box in self.boxes.items():
             check_bounded(box)
             choice, value = self.owned.get(path, (None, 0))
-            owner += [columns < parts[0] if choice is None else columns == first_column[choice] + value] * box.low.size
-        self.layout = Layout(tuple(parts), np.reshape(owner, (len(owner), len(columns))), masked)
+            owners += [first_column[choice] + value] * box.low.size
+        self.layout = Layout(tuple(parts), np.array(owners, int), masked)
 
-        self.scales = {path: unit_scaling(box) for path, box in self.boxes.items()}
-        widths = {path: len(own) for path, own in sizes.items() if own}
-        widths |= {path: box.low.size for path, box in self.boxes.items()}
-        ends = np.cumsum(list(widths.values())) + (not self.has_choices)
-        self.slices = {path: slice(end - widths[path], end) for path, end in zip(widths, ends.tolist(), strict=True)}
-        low, high = [0] * len(parts) + [-1] * len(owner), [size - 1 for size in parts] + [1] * len(owner)
+        self.choices = {path: leaf for path, leaf in self.leaves.items() if path not in self.boxes}
+        widths = [len(sizes[path]) for path in self.choices] + [block.low.size for block in self.blocks]
+        ends = np.cumsum(widths, dtype=int) + (not self.has_choices)
+        slices = [slice(end - width, end) for width, end in zip(widths, ends.tolist(), strict=True)]
+        self.choice_slices, self.block_slices = slices[: len(self.choices)], slices[len(self.choices) :]
+        self.scales = list(map(unit_scaling, self.blocks))
+        self.assemble = assembler(env.action_space, {path: at for at, path in enumerate(self.choices | self.boxes)})
+        low, high = [0] * len(parts) + [-1] * len(owners), [size - 1 for size in parts] + [1] * len(owners)
         self.action_space = spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
 
-    def action(self, action: Any) -> Any:
-        return assembled(self.env.action_space, (self._value(path, action[self.slices[path]]) for path in self.leaves))
+    def action(self, action: Any, batch: Shape = ()) -> Any:
+        values = []
+        for leaf, place in zip(self.choices.values(), self.choice_slices, strict=True):
+            chosen = (action[..., place].reshape(batch + leaf.shape) + getattr(leaf, "start", 0)).astype(leaf.dtype)
+            values.append(int(chosen) if isinstance(leaf, spaces.Discrete) and not batch else chosen)
+        for scale, place in zip(self.scales, self.block_slices, strict=True):
+            block = scale(action[..., place], batch).swapaxes(0, len(batch))
+            values += list(block) if block.ndim > 1 else map(np.array, block)
+        return self.assemble(values)
 
     def reading(self) -> str:
         """How the space was read, in words."""
@@ -128,40 +162,38 @@ class ActionRow(gym.ActionWrapper):
         words = [f"a choice of {size}" for size in self.layout.parts if self.has_choices]
         words = words if len(words) < 2 else [f"{len(words)} choices, of {', '.join(map(str, self.layout.parts))}"]
         if own:
-            words.append(f"parameters for each value ({', '.join(own)})")
+            listed = own if len(own) <= 10 else [*own[:3], "..."]
+            words.append(f"parameters for each value ({', '.join(listed)})")
         if shared:
             words.append(f"{shared} number(s) that all choices share" if self.has_choices else f"{shared} number(s)")
         return f"actions: {'; '.join(words)}"
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
-        choices = [leaf for path, leaf in self.leaves.items() if path not in self.boxes]
-        starts = [at for leaf in choices for at in np.ravel(getattr(leaf, "start", np.zeros(leaf.shape))).tolist()]
+        starts = [
+            at
+            for leaf in self.choices.values()
+            for at in np.ravel(getattr(leaf, "start", np.zeros(leaf.shape))).tolist()
+        ]
 
         def graph(obs: Any) -> tuple:
             rows = policy(obs)
             chosen = xp.asarray(rows[:, : len(starts)] + xp.asarray(np.array(starts, np.float32)), dtype=xp.int32)
-            parts = [scaled_in_graph(box, rows[:, self.slices[path]], xp) for path, box in self.boxes.items()]
+            blocks = zip(self.blocks, self.block_slices, strict=True)
+            parts = [scaled_in_graph(block, rows[:, place], xp) for block, place in blocks]
             numbers = (xp.concatenate(parts, axis=1),) if parts else ()
             return (chosen[:, 0] if len(starts) == 1 else chosen, *numbers) if starts else numbers
 
         return graph
 
-    def _value(self, path: tuple, part: Any) -> Any:
-        leaf: Any = self.leaves[path]
-        if path in self.scales:
-            return self.scales[path](part)
-        if isinstance(leaf, spaces.Discrete):
-            return int(leaf.start + part[0])
-        return (np.reshape(part, leaf.shape) + getattr(leaf, "start", 0)).astype(leaf.dtype)
+
+def _numbers(mask: Any, batch: Shape) -> np.ndarray:
+    """A mask that may be nested, as (*batch, numbers)."""
+    if isinstance(mask, tuple) or (isinstance(mask, list) and not batch):
+        return np.concatenate([np.zeros((*batch, 0)), *(_numbers(part, batch) for part in mask)], -1)
+    return np.zeros((*batch, 0)) if mask is None else np.reshape(mask, (*batch, -1))
 
 
-def _numbers(mask: Any) -> list:
-    if isinstance(mask, tuple | list):
-        return [number for part in mask for number in _numbers(part)]
-    return [] if mask is None else np.ravel(mask).tolist()
-
-
-class ActionMask(gym.Wrapper):
+class ActionMask(gym.Wrapper, TakesBatches):
     """Ends each observation with the allowed choices: the env's `action_mask`, or all where it gives none.
 
     With `mask_method`, an env that has `action_masks()` is asked where it gives none.
@@ -170,6 +202,7 @@ class ActionMask(gym.Wrapper):
     def __init__(self, env: gym.Env, layout: Layout, mask_method: bool = False) -> None:
         super().__init__(env)
         self.ask = env.get_wrapper_attr(METHOD) if mask_method and env.has_wrapper_attr(METHOD) else None
+        self.mask_method = mask_method
         self.needs_mask = False  # for a loaded policy, which must not take a missing mask for a free choice
         self.starts, self.all_allowed = layout.starts, np.ones(sum(layout.parts), np.float32)
         self.is_observed = isinstance(env.observation_space, spaces.Dict) and MASK in env.observation_space.spaces
@@ -179,38 +212,50 @@ class ActionMask(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
-        return self.observation_with(obs, self._asked(info or {})), info
+        return self.observation_with(obs, self.asked(info or {})), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        told = (info or {}) if terminated else self._asked(info or {})
+        told = (info or {}) if terminated else self.asked(info or {})
         return self.observation_with(obs, told, terminated or truncated), reward, terminated, truncated, info
 
-    def _asked(self, info: dict[str, Any]) -> dict[str, Any]:
+    def ask_of(self, simulator: Any) -> None:
+        """From now on, the masks are a batch's."""
+
+        def refuse() -> None:
+            raise EnvFault(f"the single env has {METHOD}(), so its batch needs that too, or an {MASK} in its info")
+
+        self.ask = getattr(simulator, METHOD, self.ask and refuse) if self.mask_method else None
+
+    def asked(self, info: dict[str, Any]) -> dict[str, Any]:
         return {MASK: self.ask()} if self.ask and not self.is_observed and info.get(MASK) is None else info
 
-    def observation_with(self, obs: Any, info: Mapping[str, Any] | None, ended: bool = False) -> dict[str, Any]:
+    def observation_with(
+        self, obs: Any, info: Mapping[str, Any] | None, ended: Any = False, batch: Shape = ()
+    ) -> dict[str, Any]:
         mask = obs[MASK] if self.is_observed else (info or {}).get(MASK)
+        everything = np.broadcast_to(self.all_allowed, batch + self.all_allowed.shape) if batch else self.all_allowed
         if mask is None and self.needs_mask:
             raise UserError(
                 f"this policy needs the env's {MASK}, so call it as policy(obs, info=info), "
                 f'or with info={{"{MASK}": env.unwrapped.{METHOD}()}}'
             )
         if mask is None:
-            return {"observation": obs, MASK: self.all_allowed}
+            return {"observation": obs, MASK: everything}
         self.reads_info = not self.is_observed
         if isinstance(mask, Mapping) and isinstance(self.action_space, spaces.Dict):
-            mask = [mask.get(key) for key in self.action_space]
-        allowed = np.array(_numbers(mask))
-        if allowed.shape != self.all_allowed.shape or not np.isin(allowed, (0, 1)).all():
+            mask = tuple(mask.get(key) for key in self.action_space)
+        allowed = _numbers(mask, batch)
+        if allowed.shape != everything.shape or not ((allowed == 0) | (allowed == 1)).all():
             raise EnvFault(
                 f"the env's {MASK} must have a 0 or a 1 for each value of each discrete part, "
-                f"{self.all_allowed.size} in all, but is {allowed.tolist()}"
+                f"{self.all_allowed.size} in all, but is {np.array2string(allowed, threshold=20).replace(chr(10), '')}"
             )
-        if not np.add.reduceat(allowed, self.starts).all():
-            if not ended:
-                raise EnvFault(f"the env's {MASK}, {allowed.tolist()}, allows no choice, though the episode goes on")
-            allowed = self.all_allowed
+        is_given = (info or {}).get(f"_{MASK}", np.True_) if batch and not self.is_observed else np.True_
+        has_a_choice = np.add.reduceat(allowed, self.starts, -1).all(-1)
+        if (is_given & ~has_a_choice & ~np.asarray(ended, bool)).any():
+            raise EnvFault(f"the env's {MASK} allows no choice, though the episode goes on")
+        allowed = np.where(np.expand_dims(is_given & has_a_choice, -1), allowed, everything)
         return {"observation": obs, MASK: allowed}
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:

@@ -16,6 +16,12 @@ from wrappers.faults import OLD_RESET
 # Envs write the largest float32 or int64 to mean that there is no bound.
 LARGEST_BOUND = 1e18
 
+Shape = tuple[int, ...]
+
+
+class TakesBatches:
+    """Marks a layer whose `observation` or `action` also takes a whole batch, with its leading shape as `batch`."""
+
 
 def is_bounded(box: spaces.Box) -> bool:
     return max(np.abs(bound, dtype=np.float64).max(initial=0) for bound in (box.low, box.high)) < LARGEST_BOUND
@@ -26,15 +32,15 @@ def check_bounded(box: spaces.Box) -> None:
         raise UserError(f"the actions {box} are unbounded; give the env's Box its real lowest and highest values")
 
 
-def unit_scaling(box: spaces.Box) -> Callable[[Any], np.ndarray]:
+def unit_scaling(box: spaces.Box) -> Callable[..., np.ndarray]:
     """The map from [-1, 1] onto a box, in its shape and dtype. Equal bounds give their constant."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
     half_span, is_whole = (high - low) / 2, not np.issubdtype(box.dtype, np.floating)
     if not is_whole and (low == -1).all() and (high == 1).all():  # as in most envs, so it is worth a shortcut
-        return lambda unit: np.array(unit, box.dtype).reshape(low.shape)
+        return lambda unit, batch=(): np.array(unit, box.dtype).reshape(batch + low.shape)
 
-    def scale(unit: Any) -> np.ndarray:
-        unit = np.asarray(unit, np.float64).reshape(low.shape)
+    def scale(unit: Any, batch: Shape = ()) -> np.ndarray:
+        unit = np.asarray(unit, np.float64).reshape(batch + low.shape)
         value = np.where(unit == 1, high, low + (unit + 1) * half_span)  # rounding must not pass the bound
         return np.asarray(np.rint(value) if is_whole else value, box.dtype)
 
@@ -71,23 +77,27 @@ def scaled_in_graph(box: spaces.Box, unit: Any, xp: Any) -> Any:
     return value if np.issubdtype(box.dtype, np.floating) else xp.round(value)
 
 
-def flatten(space: gym.Space, value: Any) -> np.ndarray:
+def flatten(space: gym.Space, value: Any, batch: Shape = ()) -> np.ndarray:
     """Gymnasium's `flatten`, but as new float32, and without first casting to the declared type in silence."""
     if isinstance(space, (spaces.Box, spaces.MultiBinary)):
-        flat = np.array(value, np.float32).ravel()
+        flat = np.array(value, np.float32).reshape((*batch, -1))
         if space.dtype.kind != "f" and not np.array_equal(np.ravel(value).astype(space.dtype), np.ravel(value)):  # type: ignore[union-attr]
             warn_once(
                 f"the env gives values that its {space} cannot hold; they are used as they are. Declare it float32"
             )
         return flat
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.concatenate([flatten(part, value[key]) for key, part in entries(space).items()])
+        return np.concatenate([flatten(part, value[key], batch) for key, part in entries(space).items()], -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        count = np.ravel(value) - np.ravel(space.start)
+        count = np.reshape(value, (*batch, -1)) - np.ravel(space.start)
         choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         if ((count % 1 != 0) | (count < 0) | (count >= choices)).any():
             raise ValueError(f"{space} cannot hold {value}")
-    return np.array(spaces.flatten(space, value), np.float32)
+        flat = np.zeros((*batch, choices.sum()), np.float32)
+        np.put_along_axis(flat, (count + choices.cumsum() - choices).astype(int), 1, -1)
+        return flat
+    rows = [spaces.flatten(space, row) for row in value] if batch else spaces.flatten(space, value)  # as for Text
+    return np.array(rows, np.float32)
 
 
 class FreshObservation(gym.ObservationWrapper):
@@ -99,7 +109,7 @@ class FreshObservation(gym.ObservationWrapper):
         return observation.copy() if isinstance(observation, np.ndarray) else copy.deepcopy(observation)
 
 
-class FlatObservation(gym.ObservationWrapper):
+class FlatObservation(gym.ObservationWrapper, TakesBatches):
     """Each observation as a new float32 vector. Discrete parts become one-hot. `names` pick from a Dict."""
 
     def __init__(self, env: gym.Env, names: Sequence[str] = ()) -> None:
@@ -122,21 +132,21 @@ class FlatObservation(gym.ObservationWrapper):
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
         return self.observation(obs), info
 
-    def observation(self, observation: Any) -> np.ndarray:
+    def observation(self, observation: Any, batch: Shape = ()) -> np.ndarray:
         try:
-            flat = flatten(self.given_space, observation)
+            flat = flatten(self.given_space, observation, batch)
         except (LookupError, TypeError, ValueError) as error:
             raise EnvFault(f"the env's observation does not fit its space, {self.given_space}: {error!r}") from error
-        if flat.size != self.size:
-            raise EnvFault(f"the env gave {flat.size} observed numbers, but its observation_space has {self.size}")
-        return flat[self.places] if self.places else flat
+        if flat.shape[-1] != self.size:
+            raise EnvFault(f"the env gave {flat.shape[-1]} observed numbers, but its observation_space has {self.size}")
+        return flat[..., self.places] if self.places else flat
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         """For an export: this layer around a policy for batches. The file's input is flat already."""
         return policy
 
 
-class UnitAction(gym.ActionWrapper):
+class UnitAction(gym.ActionWrapper, TakesBatches):
     """Takes a vector in [-1, 1] for any bounded Box, and clips what lies outside.
 
     `action_range`, the lowest values and then the highest, makes that stand for a part of the Box.
@@ -158,9 +168,9 @@ class UnitAction(gym.ActionWrapper):
         self.scale, self.switches = unit_scaling(self.box), switches
         self.action_space = spaces.Box(-1, 1, (self.box.low.size,), np.float32)
 
-    def action(self, action: Any) -> np.ndarray:
+    def action(self, action: Any, batch: Shape = ()) -> np.ndarray:
         clipped = np.minimum(np.maximum(action, -1), 1)  # np.clip takes longer than a small env's step
-        return self.scale(switched(clipped, self.switches))
+        return self.scale(switched(clipped, self.switches), batch)
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         return lambda obs: scaled_in_graph(self.box, switched(policy(obs), self.switches, xp), xp)

@@ -143,6 +143,15 @@ def refuse_learning(tape: Tape) -> None:
         raise _refusal(tape.names, "use --normalize-obs or fixed values, or let its reset clear what it remembers")
 
 
+def try_steps(env: Any) -> None:
+    """One step of what `make_env` gave, or as many as a trial of the user's wrappers needs."""
+    ended = any(env.step(np.zeros(env.action_size))[2:4])
+    if isinstance(env.plain, Tape):
+        while not (ended or env.plain.is_full):
+            ended = any(env.step(np.zeros(env.action_size))[2:4])
+        refuse_learning(env.plain)
+
+
 def refuse_simulator_reads(tape: Tape, env: gym.Env, policy: Callable) -> None:
     """A loaded policy gets only what `reset` and `step` return. `env` is stepped only if wrappers look further."""
     with generators_preserved():

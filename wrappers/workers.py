@@ -22,7 +22,7 @@ from tqdm import tqdm
 from utils.errors import UserError
 from utils.run.console import Unbreakable
 from utils.run.signals import NAMES
-from wrappers.episodes import Steps
+from wrappers.steps import ALL, Steps
 
 SECONDS_TO_CLOSE = 30  # for a worker that is idle
 SECONDS_WHEN_BUSY = 2  # for one in the middle of a step, or whose run was killed
@@ -74,6 +74,8 @@ def _plain_data(info: Mapping) -> dict:
 class Workers:
     """`build(seeds)` gives a worker's envs, as something with the methods of this class."""
 
+    live = ALL
+
     def __init__(self, build: Callable[[Sequence[int]], Any], seeds: Sequence[int], count: int) -> None:
         bounds = [len(seeds) * worker // count for worker in range(count + 1)]
         self.shares, self.is_busy = list(map(slice, bounds, bounds[1:])), True
@@ -95,7 +97,7 @@ class Workers:
             raise
 
     def step(self, actions: np.ndarray) -> Steps:
-        *columns, infos = zip(*self._ask("step", lambda rows: [actions[rows]]), strict=True)
+        *columns, infos, _ = zip(*self._ask("step", lambda rows: [actions[rows]]), strict=True)
         next_obs, reward, terminated, truncated = map(np.concatenate, columns)
         ended = {rows.start + i: info for rows, own in zip(self.shares, infos, strict=True) for i, info in own.items()}
         return Steps(next_obs, reward, terminated, truncated, ended)

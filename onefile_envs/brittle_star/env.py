@@ -92,12 +92,11 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
-        """Resets every env, or those in `options["reset_mask"]`. A list of seeds gives each a generator of its own."""
-        if isinstance(seed, list):
-            self.generators = [np.random.default_rng(own_seed) for own_seed in seed]
-        elif seed is not None:
-            super().reset(seed=seed)
-            self.generators = []
+        """Resets every env, or those in `options["reset_mask"]`. Env i takes `seed` + i, or its entry in a list."""
+        if seed is not None:
+            super().reset(seed=seed[0] if isinstance(seed, list) else seed)
+            seeds = seed if isinstance(seed, list) else range(seed, seed + self.num_envs)
+            self.generators = [np.random.default_rng(own_seed) for own_seed in seeds]
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
         model = self.body.model
         state = np.zeros((self.num_envs, model.nq + 2 * model.nv))
@@ -118,6 +117,8 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
         return self.obs.copy(), {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        if self.ended.all():
+            return self.reset()[0], np.zeros(self.num_envs), self.ended.copy(), self.ended.copy(), {}
         # As in biorobot, the sensors lag the state by one physics step.
         controls = np.clip(actions, self.low, self.high)
         sensors, unstable = self.physics.step(controls)
@@ -148,9 +149,9 @@ class BrittleStarVectorEnv(gym.vector.VectorEnv):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.np_random.bit_generator.state = saved["generator"]
-        self.generators = copy.deepcopy(saved.get("generators", []))
+        self.generators = copy.deepcopy(saved["generators"])
         for name in self.SAVED:
-            getattr(self, name)[...] = ({"wounds": UNHURT, "work": 0} | saved)[name]  # an older run lacks those
+            getattr(self, name)[...] = saved[name]
         self._place(np.ones(self.num_envs, bool), saved["physics"])
 
     def close_extras(self, **_: Any) -> None:

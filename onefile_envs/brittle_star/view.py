@@ -26,10 +26,10 @@ from utils.errors import UserError, warn_once
 from utils.flags import PositiveInt, RunArgs, Shapes, Steers
 from utils.machine import usable_cores
 from utils.memory import check_room
-from wrappers.episodes import Episodes, Steps, check_finite
+from wrappers.episodes import Episodes
 from wrappers.layers import layers
-from wrappers.make import Wrap, make_env, make_given
-from wrappers.spaces import FlatObservation, UnitAction, scaled_in_graph
+from wrappers.make import Wrap, make_env
+from wrappers.spaces import Shape, TakesBatches, UnitAction, scaled_in_graph
 
 Unit = Literal["body", "side", "arm"]  # what one pass of the policy's network drives
 
@@ -190,16 +190,16 @@ def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return values[np.arange(len(values))[:, None], columns]
 
 
-class OwnObservation(gym.ObservationWrapper):
+class OwnObservation(gym.ObservationWrapper, TakesBatches):
     def __init__(self, env: gym.Env, policy_arms: Sequence[int] = (), unit: Unit = "body") -> None:
         super().__init__(env)
         self.view = OwnView(env.unwrapped, policy_arms, unit)  # type: ignore[arg-type]
         features = self.observation(np.zeros(spaces.flatdim(env.observation_space)))
         self.observation_space = spaces.Box(-np.inf, np.inf, features.shape, np.float32)
 
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        features, self.lead = self.view.observe(observation[None])
-        return features[0]
+    def observation(self, observation: np.ndarray, batch: Shape = ()) -> np.ndarray:
+        features, self.lead = self.view.observe(np.atleast_2d(observation))
+        return features.reshape(*batch, -1)
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         return self.view.in_graph(policy, xp)
@@ -211,7 +211,7 @@ class OwnObservation(gym.ObservationWrapper):
         self.lead = saved["lead"]
 
 
-class OwnAction(gym.ActionWrapper):
+class OwnAction(gym.ActionWrapper, TakesBatches):
     scales_actions = True
 
     def __init__(self, env: OwnObservation) -> None:
@@ -219,68 +219,11 @@ class OwnAction(gym.ActionWrapper):
         self.senses = env
         self.action_space = spaces.Box(-1, 1, (env.view.action_size,), np.float32)
 
-    def action(self, action: Any) -> np.ndarray:
-        return self.senses.view.command(np.asarray(action)[None], self.senses.lead)[0]
+    def action(self, action: Any, batch: Shape = ()) -> np.ndarray:
+        return self.senses.view.command(np.atleast_2d(action), self.senses.lead).reshape(*batch, -1)
 
     def in_graph(self, policy: Callable, xp: Any) -> Callable:
         return policy  # the observation's layer does both, since it knows the leading arm
-
-
-def star_batch(env: Episodes, args: StarArgs, seeds: list[int]) -> "StarBatch | None":
-    """The `batch` of `make_envs`: many of `env` on threads or MJX, if it has the project's layers and no others."""
-    plain = [Episodes, FlatObservation, OwnAction, OwnObservation, gym.wrappers.TimeLimit]
-    spec, kinds = env.plain.spec, [type(layer) for layer in layers(env)]
-    if not (kinds == [*plain, gym.wrappers.OrderEnforcing, BrittleStarEnv] and spec and spec.vector_entry_point):
-        if args.backend:
-            raise UserError(f"--backend is for the brittle star without wrappers; leave it out for this {args.env_id}")
-        if args.threads:
-            warn_once("--threads has an effect only on the brittle star without wrappers; see --workers")
-        return None
-    check_room({"--num-envs": len(seeds) * mujoco.MjData(env.get_wrapper_attr("body").model).nbuffer})
-    env.close()
-    arguments = {"threads": len(usable_cores())} | spec.kwargs
-    if args.threads or args.workers > 1:
-        arguments["threads"] = args.threads or args.workers  # a thread serves as a worker
-    if args.backend:
-        arguments["backend"] = args.backend
-    arguments |= {"max_episode_steps": spec.max_episode_steps, "num_envs": len(seeds)}
-    return StarBatch(make_given(spec.id, (), gym.make_vec, **arguments), seeds, env.get_wrapper_attr("view"))
-
-
-class StarBatch:
-    """A brittle-star vector env, in the animal's own view. It gives what as many single envs would."""
-
-    def __init__(self, envs: Any, seeds: list[int], view: OwnView) -> None:
-        self.envs, self.view = envs, view
-        self.returns = np.zeros(envs.num_envs)
-        self.current_obs, self.lead = self.view.observe(envs.reset(seed=seeds)[0])
-
-    def step(self, actions: np.ndarray) -> Steps:
-        check_finite("the policy's action", actions)
-        obs, rewards, terminated, truncated, infos = self.envs.step(self.view.command(actions, self.lead))
-        self.current_obs, self.lead = next_obs, _ = self.view.observe(obs)
-        self.returns += rewards
-        ended = terminated | truncated
-        last_infos = {
-            int(index): {key: values[index] for key, values in infos.items() if not key.startswith("_")}
-            | {"episode": {"r": float(self.returns[index]), "l": int(self.envs.steps[index])}}
-            for index in np.flatnonzero(ended)
-        }
-        if last_infos:
-            self.returns[ended] = 0
-            self.current_obs, self.lead = self.view.observe(self.envs.reset(options={"reset_mask": ended})[0])
-        return Steps(next_obs, rewards, terminated, truncated, last_infos)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"envs": self.envs.state_dict(), "returns": self.returns}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.envs.load_state_dict(saved["envs"])
-        self.returns[:] = saved["returns"]
-        self.current_obs, self.lead = self.view.observe(self.envs.obs)
-
-    def close(self) -> None:
-        self.envs.close()
 
 
 def star_wrappers(env: gym.Env, policy_segments: Sequence[int] = (), unit: Unit = "body") -> gym.Env:
@@ -315,7 +258,24 @@ def make_star_or_other(args: StarArgs, render_mode: str | None = None, wrappers:
         env_kwargs = *env_kwargs, f"segments_per_arm={list(args.segments_per_arm)}"
     unit: Unit = "arm" if args.controller == "arm" else "side" if args.mirror else "body"
     view = partial(star_wrappers, policy_segments=args.policy_segments, unit=unit)
-    return make_env(args.env_id, args.seed, env_kwargs, render_mode, view, wrappers=wrappers)
+    batch_kwargs = _physics(args) if "BrittleStar" in args.env_id else None
+    env = make_env(args.env_id, args.seed, env_kwargs, render_mode, view, wrappers=wrappers, batch_kwargs=batch_kwargs)
+    if batch_kwargs and (env.prefers_batch or args.batched):
+        check_room({"--num-envs": args.num_envs * mujoco.MjData(env.get_wrapper_attr("body").model).nbuffer})
+    elif args.backend and not args.evaluate:
+        env.close()
+        raise UserError("--backend is for the brittle star without wrappers, or with --batched; leave it out")
+    elif args.threads:
+        warn_once("--threads has an effect only on the brittle star without wrappers, or with --batched; see --workers")
+    return env
+
+
+def _physics(args: StarArgs) -> dict[str, Any]:
+    """The batch's own arguments. A thread serves as a worker."""
+    threads = args.threads or (args.workers if args.workers > 1 else parse_pairs(args.env_kwargs).get("threads"))
+    return {"threads": len(usable_cores()) if threads is None else threads} | (
+        {"backend": args.backend} if args.backend else {}
+    )
 
 
 def units_of(env: Episodes) -> int:

@@ -16,6 +16,8 @@ from onefile_tools.launch.jobs import Job, say
 from utils.errors import writing
 from utils.machine import usable_cores, visible_gpus
 
+RUNS_PER_GPU = 2  # each takes memory for a CUDA context, and they take turns on the device
+
 
 @dataclass
 class Seat:
@@ -30,7 +32,10 @@ class Local:
 
     def __init__(self, at_once: int | None) -> None:
         cores = usable_cores()
-        self.slots, self.gpus = at_once or len(cores), visible_gpus()
+        self.gpus = visible_gpus()
+        self.slots = at_once or min(len(cores), RUNS_PER_GPU * len(self.gpus) or len(cores))
+        if not at_once and self.slots < len(cores):
+            say(f"{self.slots} runs at once, {RUNS_PER_GPU} for each GPU; see --jobs, or empty CUDA_VISIBLE_DEVICES")
         # XLA's rounding depends on the number of cores, so every run gets the same number, however few runs are left.
         share = max(len(cores) // self.slots, 1)
         self.free = [cores[slot % len(cores) :: self.slots][:share] for slot in range(self.slots)]

@@ -1,4 +1,5 @@
 import importlib
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -7,8 +8,9 @@ from driving import PPO, SHORT, TD3, call, needs_star, refusal, results, scalars
 from gymnasium.utils.env_checker import check_env
 
 import ppo_brittle_star_jax as ppo
-from onefile_envs.brittle_star.view import OwnView, StarBatch, star_batch, star_wrappers
-from wrappers.vector import make_envs
+from onefile_envs.brittle_star.view import OwnView, star_wrappers
+from wrappers.batch import EnvBatch, first_seed
+from wrappers.vector import EnvList, make_envs
 
 pytestmark = needs_star
 DIRECTED = "onefile_envs:BrittleStarDirected-v0"
@@ -169,15 +171,10 @@ def test_td3_trains_on_it():
 
 def test_the_threaded_batch_gives_what_single_envs_give():
     kwargs = "max_episode_steps=4", "reset_noise=0.05", "random_yaw=true"
-    fast, general = (
-        make_envs(
-            ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3, wrappers=wrappers),
-            ppo.build_env,
-            star_batch,
-        )
-        for wrappers in ((), ("ClipReward(-9, 9)",))
-    )
-    assert [isinstance(envs._batch, StarBatch) for envs in (fast, general)] == [True, False]
+    args = ppo.Args(env_kwargs=kwargs, segments_per_arm=(1,), num_envs=3)
+    fast = make_envs(args, ppo.build_env)
+    general = EnvList([ppo.build_env(replace(args, seed=first_seed(1, 0) + env)) for env in range(3)])
+    assert isinstance(fast._stepped, EnvBatch)
     for actions in np.random.default_rng(0).uniform(-1.2, 1.2, (10, 3, fast.action_size)).astype(np.float32):
         np.testing.assert_array_equal(fast.current_obs, general.current_obs)
         ours, theirs = fast.step(actions), general.step(actions)

@@ -34,7 +34,7 @@ from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.run import checkpoint
 from utils.run.signals import NAMES
-from wrappers.episodes import Steps
+from wrappers import Steps
 
 
 def worked_example(heading):

@@ -103,7 +103,9 @@ def test_two_discrete_parts_by_hand():
 def test_a_choices_value_sees_only_its_own_parameters(multi_pass):
     args = replace(ARGS, multi_pass=multi_pass, hidden_sizes=(16,))
     critics, obs = sac.init_state(args, sac.build_env(args)).critics, torch.ones(1, 1)
-    slopes = torch.autograd.functional.jacobian(lambda u: critics(obs, u[None])[0, 0], torch.rand(3))
+    slopes = torch.autograd.functional.jacobian(
+        lambda u: critics(obs, u[None], torch.arange(3)[None])[0, 0], torch.rand(3)
+    )
     assert (slopes != 0).int().tolist() == ([[1, 0, 0], [0, 0, 0], [0, 1, 1]] if multi_pass else [[1] * 3] * 3)
 
 

@@ -18,7 +18,7 @@ from utils.buffer import Batch, ReplayBuffer
 from utils.errors import UserError
 from utils.flags.command_line import parse_args
 from utils.normalize import Moments
-from wrappers.episodes import Steps
+from wrappers import Steps
 
 FAST = td3.PRESETS["fast"]
 
@@ -91,7 +91,7 @@ def test_a_run_stores_the_values_and_its_model_stands_alone(capsys):
     call(TD3, "--eval-episodes 2 --evaluate", alone)
     assert last_json(capsys.readouterr().out)["returns"] == results("run")["eval_returns"]
     tuned = parse("--init-from", alone)
-    assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", 2)
+    assert (tuned.hidden_sizes, tuned.critic_activation, tuned.n_step) == (FAST["hidden_sizes"], "silu", FAST["n_step"])
     assert "overrule" not in capsys.readouterr().err
     # The weights would fit and act alike, so nothing else notices.
     assert "are for --critic-activation silu" in refusal(TD3, "--critic-activation relu --init-from", alone)
@@ -168,12 +168,48 @@ def test_the_rewards_unit_follows_each_envs_discounted_return():
     assert td3.reward_unit(state) == 1
 
     def after(state, rewards, ended):
-        return td3.track_returns(state, np.float32(rewards), ended, args)
+        return td3.track_returns(state, Steps(None, np.float32(rewards), ended, ended, {}), args)
 
     state = after(after(state, [2, -4], np.array([False, True])), [2, -4], np.array([False, False]))
     assert td3.reward_unit(state) == pytest.approx(np.std([2, -4, 3, -4]), rel=1e-3)
     steady = after(td3.init_state(args, td3.build_env(args)), [9, 9], np.array([False, False]))
     assert td3.reward_unit(steady) == pytest.approx(9 / 4.5)
+
+
+def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
+    args, rng, actions = td3.Args(env_id="Pendulum-v1", warm_up_memory=0.9, num_envs=5000), np.random.default_rng(0), []
+    state = td3.State(*[None] * 7, drift=np.zeros((5000, 1)))
+    for _ in range(40):
+        state, action = td3.warm_up(state, rng, (5000, 1), args)
+        actions.append(state.drift[:, 0])
+    np.testing.assert_allclose(np.cov(actions[-2:]), [[1, 0.9], [0.9, 1]], atol=0.06)
+    assert abs(action).max() == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_old_row_is_drawn_only_if_its_episode_fell(seed):
+    rng, args, blank = np.random.default_rng(seed), td3.Args(recent_steps=9, batch_size=2000), np.zeros((3, 1))
+    spaces = int(rng.integers(20, 70)), Box(0, 1, (1,)), Box(-1, 1, (1,)), {"falls": ()}
+    buffer, (falls, cuts) = ReplayBuffer(*spaces), rng.random((2, 20, 3)) < 0.15
+    for t in range(20):
+        td3.store(buffer, blank, blank, Steps(blank, 3.0 * t + np.arange(3), falls[t], cuts[t], {}), args)
+        if t == seed:
+            saved, buffer = buffer.state_dict(), ReplayBuffer(*spaces)
+            buffer.load_state_dict(saved)
+
+    def fell(t, env):
+        return t < 20 and (falls[t, env] or (not cuts[t, env] and fell(t + 1, env)))
+
+    kept = range(60)[-buffer.capacity :]
+    assert set(td3.sample(buffer, rng, args).reward.flat) == {row for row in kept if row >= 51 or fell(*divmod(row, 3))}
+
+
+def test_the_preset_goes_on_with_one_env_where_a_second_cannot_be_built(capsys):
+    flags = SHORT[TD3], "--preset fast --wrappers user_envs:Robot --hidden-sizes 8 --run-dir"
+    call(TD3, *flags, "run --total-timesteps 120")
+    call(TD3, *flags, "run --resume")
+    assert "so the run has one" in capsys.readouterr().out and saved_flags("run")["num_envs"] == 1
+    assert "lower --num-envs" in refusal(TD3, *flags, "typed --num-envs 16")
 
 
 def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
@@ -253,6 +289,6 @@ def test_annealing_scales_adams_first_step():
 
 @pytest.mark.slow
 def test_learns_pendulum():
-    flags = "--preset fast --env-id Pendulum-v1 --total-timesteps 40000 --num-envs 4 --run-dir run"
+    flags = "--preset fast --env-id Pendulum-v1 --total-timesteps 40000 --run-dir run"
     run(TD3, flags, cold=True, env=os.environ | AS_SHIPPED)
     assert results("run")["mean_return"] > -250

@@ -14,6 +14,7 @@ import pytest
 import submitit  # noqa: F401  (its import closes logging's handlers, which under capsys would close pytest's own stream)
 from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_until, words
 
+from onefile_tools.launch.local import Local
 from utils.events import read_curve
 
 LAUNCH, LONG = (
@@ -142,6 +143,13 @@ def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
     launch("--seeds 1 2 3 4 --jobs 4")
     seen = [json.loads((run / "variables").read_text())["CUDA_VISIBLE_DEVICES"] for run in started()]
     assert sorted(seen) == ["3", "3", "5", "5"]
+
+
+@pytest.mark.parametrize(("gpus", "jobs", "slots"), [("", None, 16), ("0", None, 2), ("0,1,2", None, 6), ("0", 5, 5)])
+def test_the_gpus_bound_the_runs_at_once(gpus, jobs, slots, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setattr("onefile_tools.launch.local.usable_cores", lambda: list(range(16)))
+    assert len(Local(jobs).free) == slots
 
 
 def test_a_script_takes_no_gpu_memory_in_advance_whoever_starts_it(monkeypatch):

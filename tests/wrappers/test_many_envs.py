@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 
 import td3_continuous_action_jax as td3
 from utils.buffer import ReplayBuffer
-from wrappers.episodes import Steps
+from wrappers import Steps
 from wrappers.vector import make_envs
 
 MANY = DRIFT, "--num-envs 3 --env-kwargs randomness=global --wrappers user_envs:Obeys --total-timesteps 600"

@@ -25,20 +25,20 @@ def row_for(space):
 
 
 @pytest.mark.parametrize(
-    ("space", "owner", "said"),
+    ("space", "owners", "said"),
     [
-        (Tuple((Discrete(2), ONE, TWO)), [[1, 0], [0, 1], [0, 1]], "a choice of 2; parameters for each value (1, 2)"),
-        (Dict(a=Tuple((TWO, ONE)), b=Discrete(2)), [[1, 0], [1, 0], [0, 1]], "each value (2, 1)"),
-        (Tuple((Discrete(3), TWO)), [[1, 1, 1]] * 2, "a choice of 3; 2 number(s) that all choices share"),
-        (Dict(gear=Discrete(2), steer=ONE, throttle=ONE), [[1, 1]] * 2, "2 number(s) that all choices share"),
-        (Tuple((MultiBinary(1), Tuple((Discrete(2), ONE, ONE)))), [[0, 0, 1, 0], [0, 0, 0, 1]], "2 choices, of 2, 2"),
-        (TWO, [[1], [1]], "actions: 2 number(s)"),
+        (Tuple((Discrete(2), ONE, TWO)), [0, 1, 1], "a choice of 2; parameters for each value (1, 2)"),
+        (Dict(a=Tuple((TWO, ONE)), b=Discrete(2)), [0, 0, 1], "each value (2, 1)"),
+        (Tuple((Discrete(3), TWO)), [3, 3], "a choice of 3; 2 number(s) that all choices share"),
+        (Dict(gear=Discrete(2), steer=ONE, throttle=ONE), [2, 2], "2 number(s) that all choices share"),
+        (Tuple((MultiBinary(1), Tuple((Discrete(2), ONE, ONE)))), [2, 3], "2 choices, of 2, 2"),
+        (TWO, [1, 1], "actions: 2 number(s)"),
         (Discrete(3), [], "actions: a choice of 3"),
     ],
 )
-def test_how_a_space_is_read(space, owner, said):
+def test_how_a_space_is_read(space, owners, said):
     env = row_for(space)
-    assert env.layout.owner.tolist() == owner and said in env.reading()
+    assert env.layout.owners.tolist() == owners and said in env.reading()
 
 
 def test_a_row_reaches_the_env_in_its_own_form():
@@ -66,7 +66,7 @@ def test_every_uniform_row_lies_in_a_random_space(seed):
 
 def test_the_warm_up_is_uniform_over_what_is_allowed():
     obs = np.tile([0.5, 1, 0, 1, 0, 1], (4000, 1))
-    rows = Layout((3, 2), np.zeros((0, 5)), masked=True).uniform(obs, np.random.default_rng(0)).astype(int)
+    rows = Layout((3, 2), np.zeros(0, int), masked=True).uniform(obs, np.random.default_rng(0)).astype(int)
     assert np.bincount(rows[:, 0]).tolist() == pytest.approx([2000, 0, 2000], rel=0.05) and (rows[:, 1] == 1).all()
 
 

@@ -24,7 +24,8 @@ class RunArgs:
     wrappers: tuple[str, ...] = ()  # around the env, as "FrameStackObservation(3)" or my_module:Name
     total_timesteps: Steers[PositiveInt] = 1_000_000  # env steps to train for
     num_envs: PositiveInt = 1  # envs that step side by side; every count of env steps is over all of them
-    workers: Steers[PositiveInt] = 1  # processes to step them in; this never changes the result
+    batched: bool = False  # step them as one Gymnasium VectorEnv, the id's own; always so if it has no single env
+    workers: Steers[PositiveInt] = 1  # processes to step single envs in; this never changes the result
     seed: Seed = 1  # seeds the networks, the noise and the env
     exp_name: str = "run"  # names the run's folder and its model file
     run_dir: Steers[str | None] = None  # the run's folder; by default a new one under runs/
@@ -69,6 +70,12 @@ class RunArgs:
             return {name: value for name, value in flags.items() if name in named}
         usual = defaults_of(type(self)) | dict(self.presets.get(flags.get("preset", ""), {}))
         return {name: value for name, value in flags.items() if value != usual.get(name, MISSING)}
+
+    @property
+    def from_preset(self) -> set[str]:
+        """The flags that have the preset's value, and that the user has not set."""
+        preset = self.presets.get(vars(self).get("preset", ""), {})
+        return {name for name, value in preset.items() if getattr(self, name) == value and name not in self.given}
 
     @cached_property
     def of_any_run(self) -> Self:

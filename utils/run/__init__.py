@@ -22,7 +22,7 @@ from utils.ranges import Role, with_role
 from utils.run import checkpoint, start
 from utils.run.console import Progress, unbreakable_output
 from utils.run.keeping import Keeper
-from utils.run.metrics import Metrics, Position
+from utils.run.metrics import Metrics, Position, Unread
 from utils.run.signals import StopSignals
 from utils.run.tracking import Tracker
 from utils.scores import summarize
@@ -78,7 +78,7 @@ class Run:
                     (self.dir / name).unlink()
         if isinstance(error, NotFiniteError) and self._whole:
             try:  # a loss that broke first says more than the action that it spoilt
-                self._metrics.check_unread()
+                self._metrics.read()
             except NotFiniteError as cause:
                 error = cause
             step = error.step or self._whole[0] + (0 if self._paused_with else 1)
@@ -95,6 +95,8 @@ class Run:
             if isinstance(value, int | float | str | jax.Array):
                 raise UserError(f"a resume could not give {name} back in place; put it in State, or in a list")
         self._envs = envs
+        if envs.args.num_envs != self.args.num_envs:
+            self.args = dataclasses.replace(self.args, num_envs=envs.args.num_envs)
         self._objects = {name: checkpoint.as_leaf(value) for name, value in objects.items()} | {"envs": envs}
         device, config = self._agent.device(state), folder.read_config(self.dir)
         with self._signals.nothing_to_save():  # replaying an episode can take long
@@ -119,9 +121,13 @@ class Run:
         return self._at.step, state
 
     def log(self, step: int, metrics: Mapping[str, Any], every: int = 1) -> None:
-        """Write the metrics once in `every` steps. A NaN or an infinity in any of them stops the run."""
+        """Write the metrics once in `every` steps. They are read a step later. One that is not finite stops the run."""
         self._metrics.log(step, metrics, every)
         self._progress.add_metrics(step, metrics)
+
+    def watch(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """As `log`, for metrics that are only checked."""
+        self._metrics.unread.append(Unread(step, dict(metrics), due=[]))
 
     def log_episodes(self, step: int, steps: Any) -> None:
         """Every episode that ended in `steps`, which is what `envs.step` gave."""
@@ -131,7 +137,7 @@ class Run:
     def log_episode(self, step: int, info: Mapping[str, Any]) -> None:
         """`info` is that of the episode's last step."""
         self._metrics.log_episode(step, info)
-        self._progress.add_return(info["episode"]["r"])
+        self._progress.add_return(info["episode"]["r"], info["episode"].get("n", 1))
 
     def evaluate_if_due(self, step: int, state: Any) -> dict[str, Any] | None:
         """What was measured, if anything: `mean_return`, `returns`, and the means of the numbers in `info`."""
@@ -146,6 +152,7 @@ class Run:
         """End the step. After a stop signal, this saves and exits."""
         due, stopping = passes_multiple(self._at.step, step, self.args.checkpoint_frequency), self._signals.received
         self._at.step, self._whole = step, (step, state)
+        self._metrics.read_before(step)
         self._progress.advance(step)
         if due or stopping:
             self._save(state)
@@ -235,7 +242,7 @@ class Run:
         self._metrics = Metrics(events, self._tracker, self._at)
 
     def _model(self, state: Any) -> bytes:
-        self._metrics.check_unread()
+        self._metrics.read()
         checkpoint.check_no_nan(state, self._at.step)
         return self._agent.to_bytes(state, self.args, self._envs.first)
 

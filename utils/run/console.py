@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES, SHOWN_RETURNS = 30, 10
 NO_EPISODE = "no episode has ended"
 
 
@@ -44,15 +44,15 @@ def unbreakable_output() -> Iterator[None]:
 class Progress:
     def __init__(self, step: int, total: int, offline_steps: int = 0) -> None:
         self.total, self.offline_steps, self.news = total, offline_steps, NO_EPISODE
-        self.returns: deque[float] = deque(maxlen=10)
+        self.returns: deque[float] = deque(maxlen=SHOWN_RETURNS)
         self.line_step, self.line_time = step, time.monotonic()
         # `miniters`, or the bar would keep the stride of the much faster warm-up.
         self.bar = tqdm(
             initial=step, total=total, unit="step", disable=None, miniters=1, mininterval=0.5, smoothing=0.1
         )
 
-    def add_return(self, value: float) -> None:
-        self.returns.append(value)
+    def add_return(self, value: float, episodes: int) -> None:
+        self.returns.extend([value] * min(episodes, SHOWN_RETURNS))
         self._show(f"return {fmean(self.returns):.4g}")
 
     def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
