@@ -74,6 +74,8 @@ class Recording:
         if callable(spec.entry_point):  # a spec is stored as JSON
             kind = type(env.unwrapped)
             spec = dataclasses.replace(spec, entry_point=f"{kind.__module__}:{kind.__qualname__}")
+        if callable(maker := spec.vector_entry_point):
+            spec = dataclasses.replace(spec, vector_entry_point=f"{maker.__module__}:{getattr(maker, '__name__', '')}")
         spec = dataclasses.replace(spec, additional_wrappers=tuple(map(_storable, spec.additional_wrappers)))
         described: gym.Env = gym.Env()  # given only a spec, Minari would build the env, and call its wrappers
         described.observation_space, described.action_space = env.observation_space, env.action_space

@@ -76,4 +76,19 @@ class Centred(VectorObservationWrapper):
         return observations - self.mean
 
 
+class Moved(VectorObservationWrapper):
+    def reset(self, **arguments):
+        self.last, info = self.env.reset(**arguments)
+        return 0 * self.last, info
+
+    def observations(self, observations):
+        moved, self.last = observations - self.last, observations
+        return moved
+
+
+class OnlyLeft(VectorWrapper):
+    def action_masks(self):
+        return (np.array([1, 0]),) * self.num_envs  # as `SyncVectorEnv.call` gives them
+
+
 gym.register("Batch-v0", vector_entry_point=batch)

@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 from utils.archive import is_instance_of
 from utils.columns import entries
 from utils.errors import EnvFault
+from wrappers.mixed import METHOD
 from wrappers.spaces import checked_reset
 from wrappers.steps import LastInfos
 
@@ -46,13 +47,14 @@ def spends_a_step_on_resets(batch: VectorEnv) -> bool:
 
 
 def _to_numpy(value: Any) -> Any:
+    """Copies, since a batch may reuse its arrays, and a wrapper may keep them or write to them."""
     if isinstance(value, dict):
         return {key: _to_numpy(part) for key, part in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_to_numpy, value))
     if is_instance_of(value, "torch", "Tensor"):
-        return value.numpy(force=True)
-    return np.asarray(value) if isinstance(value, jax.Array) else value
+        return value.numpy(force=True).copy()
+    return np.array(value) if isinstance(value, jax.Array | np.ndarray) else value
 
 
 class InNumpy(VectorWrapper):
@@ -88,16 +90,12 @@ class InNumpy(VectorWrapper):
         return _to_numpy(obs), _to_numpy(info or {})
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        obs, *columns, info = _to_numpy(
-            tuple(self.env.step(by_leaf(self.single_action_space, self.as_its_own, actions)))
-        )
-        if [np.size(column) for column in columns] != [self.num_envs] * 3:
-            raise EnvFault(
-                f"the batch's step must give a reward, terminated and truncated for each of {self.num_envs} env(s)"
-            )
-        reward, terminated, truncated = (
-            np.array(c, kind).ravel() for c, kind in zip(columns, (float, bool, bool), strict=True)
-        )
+        sent = by_leaf(self.single_action_space, self.as_its_own, actions)
+        obs, reward, terminated, truncated, info = map(_to_numpy, self.env.step(sent))
+        if {np.size(reward), np.size(terminated), np.size(truncated)} != {self.num_envs}:
+            raise EnvFault("the batch's step must give a reward, terminated and truncated for each of its envs")
+        reward = np.array(reward, float).ravel()
+        terminated, truncated = np.array([np.ravel(terminated), np.ravel(truncated)], bool)
         if self.resets_at_once and (ended := terminated | truncated).any():
             self.after_resets = obs, info
             obs, info = self._last_obs(obs, info, ended), self._last_info(info, ended)
@@ -194,6 +192,12 @@ class _Below(VectorEnv):
             batch_space, (layer.env.observation_space, layer.env.action_space)
         )
 
+    def __getattr__(self, name: str) -> Any:
+        """What a wrapper reads of the simulator."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._env().get_wrapper_attr(name)
+
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self._env().reset(seed=seed, options=options)
         return by_leaf(self.single_observation_space, _as_row, obs), self._add_info({}, info, 0)
@@ -209,6 +213,8 @@ class VectorLayer(gym.Wrapper):
     def __init__(self, env: gym.Env, wrap: Callable[[VectorEnv], VectorEnv]) -> None:
         super().__init__(env)
         self.batch = wrap(_Below(self))
+        if hasattr(type(self.batch), METHOD):
+            self.action_masks = getattr(self.batch, METHOD)
         self.observation_space, self.action_space = self.batch.single_observation_space, self.batch.single_action_space
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:

@@ -52,7 +52,7 @@ class EnvBatch:
         self.view = view_of(first)
         for layer in self.view:
             if isinstance(layer, ActionMask):
-                layer.ask_of(self.batch.unwrapped)
+                layer.ask_of(layers(self.batch))
         try:
             self._start_all(0)
         except BaseException:
@@ -94,7 +94,8 @@ class EnvBatch:
         saved |= {"returns": self.returns, "lengths": self.lengths, "success": self.success}
         saved |= {"wrappers": wrapper_states(self.batch), "fingerprints": fingerprints(self.batch)}
         saved |= {"own": simulator.state_dict() if has_state_dict(simulator) else None}
-        return {"envs": saved | {"generator": state_of(simulator.np_random)}}
+        has_one = not isinstance(simulator.np_random, tuple)  # a batch of single envs gives each of theirs
+        return {"envs": saved | {"generator": state_of(simulator.np_random) if has_one else None}}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         """With `mid_step`, the layers are as they were last saved, and the episodes are new."""
@@ -129,9 +130,9 @@ class EnvBatch:
     def _reset_those_that_ended(self) -> None:
         ended, self.resetting = self.resetting, np.zeros(self.shape, bool)
         if ended.any():
-            kept = by_leaf(self.batch.single_observation_space, np.array, self.raw_obs)  # a reset may write to them
             first_obs, info = self.batch.reset(options={"reset_mask": ended.copy()})
-            self.raw_obs = by_leaf(self.batch.single_observation_space, partial(where_rows, ended), first_obs, kept)
+            space = self.batch.single_observation_space
+            self.raw_obs = by_leaf(space, partial(where_rows, ended), first_obs, self.raw_obs)
             self.current_obs = where_rows(ended, self._seen(info, ~ended), self.current_obs)
 
     def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> LastInfos:

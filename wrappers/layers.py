@@ -17,9 +17,10 @@ from utils.archive import has_state_dict
 from utils.generators import state_of
 
 # These remember nothing that changes a step, or else what is saved for them.
-UNDERSTOOD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics)
+UNDERSTOOD: set[type] = {wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker}
+UNDERSTOOD |= {wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics}
 OURS = (f"{__package__}.", "onefile_envs.")
-NOT_MEMORY = ("env", "_cached_spec", "_saved_kwargs", "_metadata")
+NOT_MEMORY = ("env", "_cached_spec", "_saved_kwargs", "_metadata", "out")  # a vector wrapper fills `out` at each step
 
 
 def layers(env: Any, above: gym.Env | None = None) -> list[Any]:

@@ -40,13 +40,13 @@ def make_env(
     wrappers: Sequence[str | Wrap] = (),
     action_range: Sequence[float] = (),
     columns: LogColumns = LogColumns(),  # noqa: B008 (it cannot change)
-    batch_kwargs: Mapping[str, Any] | None = None,
+    batch_kwargs: Callable[[gym.Env], Mapping[str, Any] | None] = lambda plain: None,
 ) -> Episodes:
     """A seeded env, already reset, with flat float32 observations.
 
     `wrappers`, as functions or spelt as for --wrappers, see the env's own spaces. `wrap` then gives it flat actions.
     `action_range`, the lowest actions and then the highest, keeps those to a part of the env's.
-    `batch_kwargs` has further arguments for the id's vector env, and makes training prefer that where it can.
+    `batch_kwargs(plain env)` may give further arguments for the id's vector env, which training then prefers.
     """
     GlobalGenerators.seed(seed)
     if action_range or columns.switches:
@@ -65,8 +65,9 @@ def make_env(
         given.action_space.seed(seed)
         env = Episodes(FlatObservation(_scaled(wrap(given), given), columns.observation_names), reference_scores)
         env.plain, env.given, env.columns = plain, given, columns
-        env.make_batch = partial(make_batch, env_id, env_kwargs, wraps, **batch_kwargs or {})
-        env.prefers_batch = is_only_a_batch or (batch_kwargs is not None and not wraps and not unfit_for_batches(env))
+        further = batch_kwargs(plain)
+        env.make_batch = partial(make_batch, env_id, env_kwargs, wraps, **further or {})
+        env.prefers_batch = is_only_a_batch or (further is not None and not wraps and not unfit_for_batches(env))
         own_wrap = [wrap] if any(map(is_foreign, layers(env, above=given))) else []
         names = [type(layer).__name__ for layer in reversed(layers(env, above=plain)) if is_foreign(layer)]
         if names or any(callable(spec) or isinstance(spec, Unstored) for spec in wrappers):
@@ -112,7 +113,7 @@ def find_wrapper(text: str | Wrap) -> Callable:
     if isinstance(text, Unstored):
         return find_wrapper(text.value)
     if not isinstance(text, str):
-        return (lambda env: wrapped(_fitting(text, env), env)) if isinstance(text, type) else text
+        return (lambda env: wrapped(_fitting(text, env), env)) if isinstance(text, type) else partial(_called, text)
     spec = parse_wrapper(text)
     home = import_module(spec.module, "my_module:Name") if spec.module else gym.wrappers
     known = wrapper_classes(home)
@@ -135,6 +136,17 @@ def find_wrapper(text: str | Wrap) -> Callable:
             raise UserError(f"--wrappers {text} does not fit this env or these arguments: {error!r}") from error
 
     return wrap
+
+
+def _called(function: Callable, env: Any) -> Any:
+    try:
+        return function(env)
+    except (AssertionError, TypeError) as error:
+        if isinstance(env, VectorEnv):
+            raise UserError(
+                f"a function in `wrappers` fails on the batch, which needs a VectorWrapper: {error}"
+            ) from error
+        raise
 
 
 def _fitting(kind: type, env: Any) -> type:
@@ -198,7 +210,7 @@ def make_given(env_id: str, env_kwargs: Sequence[str], make: Callable = gym.make
     except TypeError as error:
         if "inherit from" in str(error) or "`gym.Env`" in str(error):
             raise UserError(f"the env {env_id} must be a gymnasium.Env; replace `import gym` in its module") from error
-        if any(f"unexpected keyword argument '{key}'" in str(error) for key in kwargs) or (
+        if any(f"unexpected keyword argument '{key}'" in str(error) for key in (*kwargs, "max_episode_steps")) or (
             "__init__() missing" in str(error) and error.__context__ and not error.__context__.__traceback__.tb_next  # type: ignore[union-attr]
         ):
             raise UserError(f"check --env-kwargs: {str(error).partition(' was raised from')[0]}") from error

@@ -188,9 +188,17 @@ class ActionRow(gym.ActionWrapper, TakesBatches):
 
 def _numbers(mask: Any, batch: Shape) -> np.ndarray:
     """A mask that may be nested, as (*batch, numbers)."""
-    if isinstance(mask, tuple) or (isinstance(mask, list) and not batch):
+    is_nested = isinstance(mask, tuple | list)
+    if batch and (getattr(mask, "dtype", None) == np.dtype(object) or (is_nested and np.ndim(mask[0]) == 1)):
+        rows = [_numbers(row, ()) for row in mask]  # env by env, where a part's mask would have two axes
+        mask = np.array([row if row.size else np.ones_like(max(rows, key=len)) for row in rows])
+    elif is_nested:
         return np.concatenate([np.zeros((*batch, 0)), *(_numbers(part, batch) for part in mask)], -1)
-    return np.zeros((*batch, 0)) if mask is None else np.reshape(mask, (*batch, -1))
+    if mask is None:
+        return np.zeros((*batch, 0))
+    if np.shape(mask)[: len(batch)] != batch:
+        raise EnvFault(f"the batch's {MASK} must have a row for each env, but has the shape {np.shape(mask)}")
+    return np.reshape(mask, (*batch, -1))
 
 
 class ActionMask(gym.Wrapper, TakesBatches):
@@ -219,13 +227,14 @@ class ActionMask(gym.Wrapper, TakesBatches):
         told = (info or {}) if terminated else self.asked(info or {})
         return self.observation_with(obs, told, terminated or truncated), reward, terminated, truncated, info
 
-    def ask_of(self, simulator: Any) -> None:
-        """From now on, the masks are a batch's."""
+    def ask_of(self, stack: list[Any]) -> None:
+        """From now on, the masks are those of a batch, whose layers `stack` has."""
 
         def refuse() -> None:
             raise EnvFault(f"the single env has {METHOD}(), so its batch needs that too, or an {MASK} in its info")
 
-        self.ask = getattr(simulator, METHOD, self.ask and refuse) if self.mask_method else None
+        methods = (getattr(layer, METHOD) for layer in stack if hasattr(layer, METHOD))
+        self.ask = next(methods, self.ask and refuse) if self.mask_method else None
 
     def asked(self, info: dict[str, Any]) -> dict[str, Any]:
         return {MASK: self.ask()} if self.ask and not self.is_observed and info.get(MASK) is None else info

@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from utils.errors import UnfitWrapper
 from utils.generators import GlobalGenerators, generators_preserved
+from wrappers.adapters import VectorLayer
 from wrappers.layers import fingerprints, layers
 
 TAPE_STEPS = 20
@@ -117,9 +118,9 @@ def refuse_statistics(env: gym.Env) -> None:
         gym.wrappers.NormalizeReward: "the script's --normalize-reward or --reward-scale, or a fixed factor",
         gym.wrappers.NormalizeObservation: "--normalize-obs where the script has it, or fixed bounds",
     }
-    for layer in layers(env):
+    for layer in (each.batch if isinstance(each, VectorLayer) else each for each in layers(env)):
         for kind, fix in fixes.items():
-            if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
+            if isinstance(layer, (kind, getattr(gym.wrappers.vector, kind.__name__))) and layer.update_running_mean:  # type: ignore[union-attr]
                 raise _refusal(type(layer).__name__, f"use {fix}")
 
 

@@ -86,6 +86,10 @@ class OwnView:
         self.low, self.high = env.body.model.actuator_ctrlrange.T
         is_split = self.symmetric and unit != "body"
         self.units = split(policy_arms[0], 3 + (self.task == "directed"), unit == "arm") if is_split else None
+        if self.units:  # a dense product would wake BLAS's threads, which then spin on the physics' cores
+            from scipy.sparse import csr_array  # slow to import, and PPO loads this module for any env
+
+            self.to_units, self.to_joints = csr_array(self.units.senses.T), csr_array(self.units.commands.T)
         self.action_size = len(self.units.commands if self.units else self.has_joint)
 
     def observe(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,11 +114,11 @@ class OwnView:
         distance = goal[:, 2:] if self.task == "directed" else goal[:, :0]
         disk = [vectors.real, vectors.imag, position[:, 2:], velocity[:, 2:], spin[:, 2:], np.minimum(distance, 1)]
         features = np.concatenate([picked(limbs, self.limb_order[lead]), *disk], axis=1)
-        return (features @ self.units.senses if self.units else features).astype(np.float32), lead
+        return ((self.to_units @ features.T).T if self.units else features).astype(np.float32, "C"), lead
 
     def command(self, actions: np.ndarray, lead: np.ndarray) -> np.ndarray:
         """From actions in [-1, 1], counted from the leading arm, to the env's own."""
-        actions = actions.astype(np.float32) @ self.units.commands if self.units else actions
+        actions = (self.to_joints @ actions.astype(np.float32).T).T if self.units else actions
         unit = picked(actions, self.joint_order[lead]).clip(-1, 1)
         return (self.low + (unit + 1) / 2 * (self.high - self.low)).astype(np.float32)
 
@@ -258,9 +262,9 @@ def make_star_or_other(args: StarArgs, render_mode: str | None = None, wrappers:
         env_kwargs = *env_kwargs, f"segments_per_arm={list(args.segments_per_arm)}"
     unit: Unit = "arm" if args.controller == "arm" else "side" if args.mirror else "body"
     view = partial(star_wrappers, policy_segments=args.policy_segments, unit=unit)
-    batch_kwargs = _physics(args) if "BrittleStar" in args.env_id else None
-    env = make_env(args.env_id, args.seed, env_kwargs, render_mode, view, wrappers=wrappers, batch_kwargs=batch_kwargs)
-    if batch_kwargs and (env.prefers_batch or args.batched):
+    physics = partial(_physics, args)
+    env = make_env(args.env_id, args.seed, env_kwargs, render_mode, view, wrappers=wrappers, batch_kwargs=physics)
+    if physics(env.plain) and (env.prefers_batch or args.batched):
         check_room({"--num-envs": args.num_envs * mujoco.MjData(env.get_wrapper_attr("body").model).nbuffer})
     elif args.backend and not args.evaluate:
         env.close()
@@ -270,12 +274,14 @@ def make_star_or_other(args: StarArgs, render_mode: str | None = None, wrappers:
     return env
 
 
-def _physics(args: StarArgs) -> dict[str, Any]:
-    """The batch's own arguments. A thread serves as a worker."""
-    threads = args.threads or (args.workers if args.workers > 1 else parse_pairs(args.env_kwargs).get("threads"))
-    return {"threads": len(usable_cores()) if threads is None else threads} | (
-        {"backend": args.backend} if args.backend else {}
-    )
+def _physics(args: StarArgs, plain: gym.Env) -> dict[str, Any] | None:
+    """The batch's own arguments, if `plain` is the star as that batch has it. A thread serves as a worker."""
+    spec = plain.spec
+    if not (type(plain.unwrapped) is BrittleStarEnv and spec and spec.vector_entry_point) or spec.additional_wrappers:
+        return None
+    threads = args.threads or (args.workers if args.workers > 1 else spec.kwargs.get("threads"))
+    backend = args.backend or spec.kwargs.get("backend")
+    return {"threads": threads or len(usable_cores()), "backend": backend}
 
 
 def units_of(env: Episodes) -> int:

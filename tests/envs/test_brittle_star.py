@@ -8,6 +8,7 @@ from driving import PPO, SHORT, TD3, call, needs_star, refusal, results, scalars
 from gymnasium.utils.env_checker import check_env
 
 import ppo_brittle_star_jax as ppo
+from onefile_envs.brittle_star.env import BrittleStarEnv
 from onefile_envs.brittle_star.view import OwnView, star_wrappers
 from wrappers.batch import EnvBatch, first_seed
 from wrappers.vector import EnvList, make_envs
@@ -189,3 +190,11 @@ def test_a_reward_wrapper_holds_in_training_as_in_evaluation():
     returns = [value for _, value in scalars("run")["charts/episodic_return"]] + results("run")["eval_returns"]
     assert returns == pytest.approx([25] * 14, abs=0.5)
     assert "without wrappers" in refusal(PPO, SHORT[PPO], "--wrappers user_envs:Bonus --backend mjx")
+
+
+def test_a_star_of_ones_own_is_not_taken_for_the_batch():
+    kind = type("Heavy", (BrittleStarEnv,), {})
+    spec = gym.spec("BrittleStarDirected-v0")
+    gym.register("BrittleStarHeavy-v0", kind, vector_entry_point=spec.vector_entry_point, kwargs=spec.kwargs)
+    with make_envs(ppo.Args(env_id="BrittleStarHeavy-v0", segments_per_arm=(1,), num_envs=2), ppo.build_env) as envs:
+        assert isinstance(envs._stepped, EnvList)

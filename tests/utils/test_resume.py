@@ -232,3 +232,9 @@ def test_an_edited_script_resumes_only_if_it_plays_the_model_as_before(capsys):
     call(imported(edited_copy(TD3, "quiet.py", ("every=100", "every=200"))), longer)
     assert "differs from the run's own copy" in capsys.readouterr().out
     assert sorted(path.name for path in Path("run").glob("*.py")) == ["quiet.v2-from-step-100.py", f"{TD3}.py"]
+
+
+@pytest.mark.slow
+def test_a_loss_that_breaks_after_a_sound_one_that_is_yet_to_be_written_gives_one_line():
+    said = refusal(SAC, SHORT[SAC], "--num-envs 8 --policy-lr 1e30")
+    assert "loss is" in said and "at step 104" in said

@@ -176,6 +176,19 @@ def test_the_pages_jax_env_trains():
     ] > 5
 
 
+def test_a_wrapper_may_keep_the_array_that_the_batch_reuses():
+    args = td3.Args(env_id="my_batch:Pucks-v0", wrappers=["user_batches:Moved"], num_envs=2)
+    with make_envs(args, td3.build_env) as envs:
+        np.testing.assert_allclose(envs.step(np.ones((2, 2))).next_obs, 0.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_vector_wrappers_masks_hold_in_training_and_in_evaluation(count):
+    args = sac.Args(env_id="CartPole-v1", batched=True, wrappers=["user_batches:OnlyLeft"], num_envs=count)
+    with make_envs(args, sac.build_env) as envs:
+        assert [*envs.current_obs[:, -2:].tolist(), envs.first.current_obs[-2:].tolist()] == [[1, 0]] * (count + 1)
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -183,6 +196,7 @@ def test_the_pages_jax_env_trains():
         (f"{PUCKS} --wrappers user_envs:Bonus", "VectorWrapper"),
         (f"{PUCKS} --wrappers FrameStackObservation(2)", "VectorWrapper"),
         (f"{PUCKS} --wrappers NormalizeObservation", "--normalize-obs"),
+        (f"{PUCKS} --wrappers gymnasium.wrappers.vector:NormalizeReward", "--normalize-reward"),
         (f"{PUCKS} --wrappers user_batches:Centred", "Centred gathers statistics"),
         (f"{PUCKS} --env-kwargs colour=3", "--env-kwargs"),
     ],

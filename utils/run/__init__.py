@@ -69,6 +69,11 @@ class Run:
         with self._cleanup:
             if isinstance(error, Exception) and not isinstance(error, UnfitWrapper) and self._rescue():
                 self._say_how_to_continue("the env failed")
+            if isinstance(error, NotFiniteError) and self._whole and not error.step:
+                try:  # a loss that broke first says more than the action that it spoilt
+                    self._metrics.read()
+                except NotFiniteError as cause:
+                    error = cause
             tracker = None if isinstance(error, KeyboardInterrupt) else self._tracker
             if tracker and tracker.finish(failed=error is not None, signalled=isinstance(error, SystemExit)):
                 raise SystemExit(0)  # an agent counts any other exit as a failure, and quits after a few
@@ -77,10 +82,6 @@ class Run:
                 for name in self._keeper.created:  # so that the same command can follow once the env is mended
                     (self.dir / name).unlink()
         if isinstance(error, NotFiniteError) and self._whole:
-            try:  # a loss that broke first says more than the action that it spoilt
-                self._metrics.read()
-            except NotFiniteError as cause:
-                error = cause
             step = error.step or self._whole[0] + (0 if self._paused_with else 1)
             kept = "" if self._saved_step is None else f"; the checkpoint of step {self._saved_step} is kept"
             raise UserError(f"{error} at step {step}{kept}") from error
