@@ -42,7 +42,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_noise": 0.2,
         "noise_decay": 0.75,
         "noise_scale": 0.2,
-        "average_critics": True,
         "track_obs": False,
     },
     "paper": {  # its settings for Hopper and Walker2d
@@ -123,7 +122,6 @@ class Args(datasets.DatasetArgs):
     pull: flags.NonNegative = 0.3  # online: weight of the distance to the dataset's actions, as the actor starts
     pull_half_life: flags.PositiveInt = 15_000  # online: env steps in which that weight halves
     share_half_life: flags.PositiveInt | None = None  # online: the same for the dataset's half of a batch; or never
-    average_critics: bool = False  # online: the actor climbs the mean of both critics, not the first alone
     anneal_lr: bool = True  # online: lower the step sizes linearly to 0 over the run
     noise_decay: flags.Fraction = 0.0  # online: share of the exploration noise that goes, linearly, over the run
     track_obs: bool = True  # online: the env's observations join the dataset's mean and variance
@@ -336,8 +334,6 @@ def online_actor_loss(actor: Params, state: State, batch: Batch, now: Schedule, 
     """
     action = policy_action(actor, batch.obs, args)
     q = q_value(state.critics[0], batch.obs, action, args)
-    if args.average_critics:
-        q = (q + q_value(state.critics[1], batch.obs, action, args)) / 2
     to_anchor = jnp.mean((action - policy_action(state.actor_target, batch.obs, args)) ** 2)
     is_logged = batch.extra["is_logged"]
     to_data = jnp.sum(is_logged * jnp.mean((action - batch.action) ** 2, axis=-1)) / jnp.maximum(is_logged.sum(), 1)

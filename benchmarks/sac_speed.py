@@ -12,8 +12,8 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from benchmarks.racing import minutes_to, read, record
-from benchmarks.timing import ROOT, alternate, training_rate
+from benchmarks.racing import median_and_each, minutes_to, read, record
+from benchmarks.timing import ROOT, alternate, run_on_cores, training_rate
 
 SCRIPT = ROOT / "hybrid_sac_goal.py"
 QUICK = (
@@ -62,5 +62,16 @@ def parts(rounds: int = 3) -> None:
     alternate({f"{n} part(s)": partial(training_rate, [*command, f"parts={n}"], 1, 200) for n in (1, 6)}, rounds)
 
 
+def updates(release: Path, rounds: int = 3) -> None:
+    """Milliseconds of an update: on Goal, beside a checkout of commit 36c9cf4, and with ever more choices."""
+    cases = {"Goal": (ROOT, ["Goal-v0"]), "Goal, the release": (release.absolute(), ["Goal-v0"])}
+    cases |= {f"{2**n} choices": (ROOT, ["HardMove-v0", f"actuators={n}"]) for n in (2, 8, 10)}
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _, (name, (home, env)) in product(range(rounds), cases.items()):
+        times[name].append(float(run_on_cores([ROOT / "benchmarks/sac_update.py", *env], 1, home=home)))
+    for name, each in times.items():
+        print(f"{name}: {median_and_each(each, 2)} ms, {median(each) / median(times['4 choices']):.2f}x 4 choices")
+
+
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"race": race, "parts": parts}, description=__doc__)
+    tyro.extras.subcommand_cli_from_dict({"race": race, "parts": parts, "updates": updates}, description=__doc__)

@@ -25,10 +25,10 @@ def run_on_cores(command: Sequence[object], cores: int, cwd: str | Path = ROOT, 
     return output
 
 
-def training_rate(command: Sequence[object], cores: int, after_step: int) -> float:
+def training_rate(command: Sequence[object], cores: int, after_step: int, home: Path = ROOT) -> float:
     """Steps per second of a CleanRL-style script, between the times at which it logs `charts/SPS` after a step."""
     with tempfile.TemporaryDirectory() as scratch:
-        run_on_cores(command, cores, scratch)
+        run_on_cores(command, cores, scratch, home)
         (run_dir,) = Path(scratch, "runs").iterdir()
         steps, _, times = read_curve(run_dir, "charts/SPS")
     steps, times = steps[steps > after_step], times[steps > after_step]

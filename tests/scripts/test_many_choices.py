@@ -11,7 +11,7 @@ import torch
 from driving import SAC, SHORT, call, outcome, refusal, results
 
 import hybrid_sac_goal as sac
-import onefile_envs  # noqa: F401
+from onefile_envs.particle import HardMoveEnv
 
 ARGS = sac.Args(env_id="HardMove-v0", hidden_sizes=(8,), normalize_obs=False)
 
@@ -94,6 +94,15 @@ class Shelves(gym.Env):
         return obs, action[0] / 1000, False, False, info
 
 
+class Push(HardMoveEnv):
+    """One step, which pays the force's part towards the target."""
+
+    def step(self, action):
+        way, force = self.target - self.position, action[1][action[0]][0] * self.moves[action[0]]
+        return np.zeros(4), (force / way).real * abs(way), True, False, {}
+
+
+gym.register("Push-v0", Push, kwargs={"actuators": 6})
 gym.register("Shelves-v0", Shelves, max_episode_steps=5)
 
 
@@ -112,9 +121,10 @@ def test_a_thousand_masked_choices_train_resume_and_export(form):
 
 
 @pytest.mark.slow
-def test_learns_which_of_64_choices_move_the_right_way():
-    call(SAC, "--env-id HardMove-v0 --env-kwargs actuators=6 --total-timesteps 16000 --eval-episodes 100 --run-dir run")
-    assert results("run")["is_success"] > 0.6
+def test_learns_which_of_64_choices_push_hardest_the_right_way():
+    flags = "--env-id Push-v0 --total-timesteps 5000 --hidden-sizes 32 32 --batch-size 64 --eval-episodes 100"
+    call(SAC, flags, "--run-dir run")
+    assert results("run")["mean_return"] > 0.5  # a random choice has 0.34, even with its best parameter
 
 
 def test_what_is_past_a_limit_is_refused():

@@ -18,7 +18,7 @@ from wrappers import make_envs
 from wrappers.batch import first_seed
 
 BATCH, MODES = "user_batches:Batch-v0", ["NextStep", "SameStep", "Disabled"]
-SMALL_PPO = "--total-timesteps 320 --num-envs 4 --num-steps 8 --hidden-sizes 8 --eval-episodes 2"
+SMALL_PPO = "--total-timesteps 320 --num-envs 4 --num-steps 8 --num-minibatches 2 --hidden-sizes 8 --eval-episodes 2"
 PUCKS = "--env-id my_batch:Pucks-v0"
 
 
