@@ -30,7 +30,7 @@ from utils import Run, UserError, flags, jit, warn
 from utils.normalize import Moments, init_moments, normalize, observe, update_moments
 from wrappers import Episodes, Policy, make_envs
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS = {
     "mujoco": {
         "total_timesteps": 1_000_000,
         "num_envs": 8,
@@ -40,20 +40,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 5e-4,
         "gamma": 0.99,
         "gae_lambda": 0.95,
-        "clip_coef": 0.2,
         "initial_std": 0.5,
-    },
-    "long": {
-        "total_timesteps": 5_000_000,
-        "num_envs": 64,
-        "num_minibatches": 4,
-        "learning_rate": 1e-3,
-        "gamma": 0.95,
-        "gae_lambda": 0.8,
-        "clip_coef": 0.2,
-        "ent_coef": 0.0015,
-        "initial_std": 0.6,
-    },
+    }
 }
 
 
@@ -62,24 +50,24 @@ class Args(star.StarArgs):
     presets = PRESETS
 
     env_id: str = "BrittleStarDirected-v0"  # a brittle-star task, a Gymnasium id, or my_module:Name-v0
-    preset: Literal["mujoco", "long"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
-    total_timesteps: flags.PositiveInt = 520_000  # env steps over all envs, rounded down to whole rollouts
-    num_envs: flags.PositiveInt = 32  # envs that step side by side
+    preset: Literal["mujoco"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
+    total_timesteps: flags.PositiveInt = 500_000  # env steps over all envs, rounded down to whole rollouts
+    num_envs: flags.PositiveInt = 16  # envs that step side by side
     num_steps: flags.RolloutSteps = 32  # steps of each env in one rollout
     update_epochs: flags.PositiveInt = 5  # passes over each rollout
-    num_minibatches: flags.PositiveInt = 8  # gradient steps per pass
-    learning_rate: flags.Positive = 4e-4  # Adam's step size
+    num_minibatches: flags.PositiveInt = 4  # gradient steps per pass
+    learning_rate: flags.Positive = 1e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     max_grad_norm: flags.Positive = 0.5  # limit on the gradient's length
     gamma: flags.Fraction = 0.97  # discount per step
     gae_lambda: flags.Fraction = 0.9  # lambda of the advantage estimate: 0 is the one-step error, 1 the whole return
     norm_adv: bool = True  # standardise the advantages in each minibatch
-    clip_coef: flags.Positive = 0.3  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
+    clip_coef: flags.Positive = 0.2  # how far from 1 the probability ratio may move and still gain: the paper's epsilon
     clip_vloss: bool = False  # clip the value's change by --clip-coef as well
     target_kl: flags.Positive | None = None  # end a rollout's passes once the policy has moved by this many nats
     ent_coef: flags.NonNegative = 0.0  # weight of the entropy bonus
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
-    initial_std: flags.Initializes[flags.Positive] = 0.8  # the first standard deviation; actions span [-1, 1]
+    initial_std: flags.Initializes[flags.Positive] = 0.6  # the first standard deviation; actions span [-1, 1]
     hidden_sizes: flags.Widths = (128, 128)  # widths of the tanh layers in every network
     normalize_obs: flags.Shapes[bool] = True  # standardise observations by their running mean and variance
     normalize_reward: flags.Shapes[bool] = True  # divide rewards by the running spread of the discounted return

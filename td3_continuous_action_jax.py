@@ -31,10 +31,9 @@ from wrappers import Episodes, Policy, Steps, make_env, make_envs
 
 PRESETS = {
     "fast": {
-        "num_envs": 16,
+        "num_envs": 8,
         "learning_starts": 5000,
-        "warm_up_memory": 0.95,
-        "recent_steps": 300_000,
+        "buffer_size": 300_000,
         "batch_size": 128,
         "learning_rate": 2e-3,
         "anneal_lr": True,
@@ -42,7 +41,7 @@ PRESETS = {
         "normalize_obs": True,
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
-        "n_step": 4,
+        "n_step": 2,
         "updates_per_step": 0.125,
         "exploration_noise": 0.2,
         "noise_decay": 0.75,
@@ -83,7 +82,6 @@ class Args(RunArgs):
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     warm_up_memory: flags.ProperFraction = 0.0  # correlation of a warm-up action with the last; 0 draws them uniformly
-    recent_steps: flags.PositiveInt | None = None  # an older row is drawn only if its episode reached a terminal state
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
 
 
@@ -247,25 +245,6 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
-def store(buffer: ReplayBuffer, obs: np.ndarray, actions: np.ndarray, steps: Steps, args: Args) -> None:
-    """With --recent-steps, the column `falls` marks all rows of an episode that has reached a terminal state."""
-    if not args.recent_steps:
-        buffer.add_steps(obs, actions, steps)
-        return
-    rows = buffer.add_steps(obs, actions, steps, falls=0)
-    buffer["falls"][buffer.episodes_up_to(rows[steps.terminated[steps.live]])] = 1
-
-
-def sample(buffer: ReplayBuffer, rng: np.random.Generator, args: Args) -> Batch:
-    """d batches of uniform rows. Old rows bias an n-step target, but a policy that forgets its falls repeats them."""
-    rows = rng.integers(len(buffer), size=(args.policy_frequency, args.batch_size))
-    if args.recent_steps and args.recent_steps < len(buffer):
-        is_old = (buffer.added - 1 - rows) % buffer.capacity >= args.recent_steps
-        recent_rows = (buffer.added - 1 - rng.integers(args.recent_steps, size=rows.shape)) % buffer.capacity
-        rows = np.where(is_old & (buffer["falls"][rows] == 0), recent_rows, rows)
-    return buffer.take(rows)
-
-
 def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
@@ -347,8 +326,7 @@ def train(args: Args) -> dict[str, Any]:
 
     with make_envs(args, build_env, one_will_do=True) as envs, run:
         args = envs.args  # with one env, if a preset's many cannot be built
-        columns: dict[str, tuple] = {"falls": ()} if args.recent_steps else {}
-        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space, extra=columns)
+        buffer = ReplayBuffer(args.buffer_size, envs.observation_space, envs.action_space)
         rng = np.random.default_rng(args.seed)
         state = init_state(args, envs.first)
         if run.starts_from_model:
@@ -365,7 +343,7 @@ def train(args: Args) -> dict[str, Any]:
             chosen = act(state.actor, state.obs_moments, obs, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
-                batches = sample(buffer, rng, args)
+                batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
                 run.log(step, metrics, every=100)
 
@@ -376,7 +354,7 @@ def train(args: Args) -> dict[str, Any]:
                 actions = np.clip(np.asarray(chosen) + noise, -1, 1)
 
             steps = envs.step(actions)
-            store(buffer, obs, actions, steps, args)
+            buffer.add_steps(obs, actions, steps)
             state = track_returns(state, steps, args)
             run.log_episodes(step, steps)
 

@@ -10,7 +10,7 @@ from benchmarks.timing import ROOT
 from onefile_tools.check import check
 
 SCRIPT = ROOT / "td3_continuous_action_jax.py"
-STORE = "store(buffer, obs, actions, steps, args)"
+STORE = "buffer.add_steps(obs, actions, steps)"
 
 
 class Bug(NamedTuple):
@@ -23,15 +23,11 @@ BUGS = {
     "wrong discount": Bug("batch.reward + args.gamma *", "batch.reward + args.gamma**2 *", "the discount acts as"),
     "wrong reward sign": Bug("return batch.reward +", "return -batch.reward +", "wrong sign"),
     "time limit as terminal": Bug(
-        STORE, STORE.replace("steps", "steps._replace(terminated=steps.terminated | steps.truncated)"), "time limit"
+        STORE, STORE[:-1] + "._replace(terminated=steps.terminated | steps.truncated))", "time limit"
     ),
     "terminal bootstraps": Bug("(1 - batch.terminated) * ", "", "terminal step bootstraps"),
-    "stale next observation": Bug(
-        STORE, STORE.replace("steps", "steps._replace(next_obs=obs)"), "next observation is stale"
-    ),
-    "post-reset next observation": Bug(
-        STORE, STORE.replace("steps", "steps._replace(next_obs=envs.current_obs)"), "after the reset"
-    ),
+    "stale next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=obs))", "next observation is stale"),
+    "post-reset next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=envs.current_obs))", "after the reset"),
     "actions too small": Bug("return nn.tanh(output)", "return 0.5 * nn.tanh(output)", "scale or offset"),
     "actions too large": Bug("envs.step(actions)", "envs.step(2 * actions)", "scale or offset"),
     "actions offset": Bug("envs.step(actions)", "envs.step(actions + 0.5)", "scale or offset"),

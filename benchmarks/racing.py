@@ -24,7 +24,7 @@ from utils.machine import usable_cores
 TD3 = ROOT / "td3_continuous_action_jax.py"
 FAST = (TD3, "--preset", "fast")
 TUNING_ENVS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4")
-SEEDS = (41, 42, 43, 44, 45)  # not used in tuning
+SEEDS = (31, 32, 33, 34, 35)  # not used in tuning
 EPISODES = 50
 POLLS_PER_LOOK = 40  # reading a log takes far longer than reading the clock
 

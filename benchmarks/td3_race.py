@@ -44,7 +44,7 @@ PEER = ("-m", "benchmarks.td3_rival", "--exploration-noise", 0.2, "--tau", 0.02)
 RIVALS = {  # the peers have the best flags that were found for them
     "RLtools": (*PEER, "--library", "rltools"),
     "SBX": (*PEER, "--library", "sbx", "--normalize-obs", "--learning-rate", 3e-4, "--buffer-size", 300_000),
-    "one-env": (TD3, "--preset", "fast"),
+    "one-env": (TD3, "--preset", "fast", "--num-envs", 1),
     "first-release": (ROOT / "tests/data/release-1" / TD3.name, "--preset", "fast"),
 }
 # For one env only, since on Hopper these flags left SBX below a return of 200.

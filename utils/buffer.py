@@ -62,7 +62,6 @@ class ReplayBuffer:
         check_memory(capacity, 4 * sum(map(math.prod, shapes.values())))
         self.columns = {name: np.zeros((capacity, *shape), np.float32) for name, shape in shapes.items()}
         self.successor = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
-        self.predecessor = np.zeros_like(self.successor)  # true only where that row's successor agrees
         self.capacity = capacity
         self.added = 0
         self.open_rows = np.array([-1])  # each env's newest row, counted over all ever added, if its episode goes on
@@ -94,19 +93,10 @@ class ReplayBuffer:
             self.successor[earlier[goes_on]] = indices[goes_on]
         for name, values in row.items():
             self.columns[name][indices] = values
-        self.successor[indices], self.predecessor[indices] = -1, np.where(goes_on, earlier, indices)
+        self.successor[indices] = -1
         self.open_rows[steps.live] = np.where((steps.terminated | steps.truncated)[steps.live], -1, counts)
         self.added, self.just_loaded = self.added + len(obs), False
         return indices
-
-    def episodes_up_to(self, indices: np.ndarray) -> np.ndarray:
-        """These rows, and all earlier ones of their episodes."""
-        rows = []
-        for row in indices.tolist():  # an array's operations cost more than such short walks
-            rows.append(row)
-            while self.successor.item(earlier := self.predecessor.item(row)) == row != earlier:
-                rows.append(row := earlier)
-        return np.array(rows, int)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Batch:
         """Uniform rows, with replacement. A shape of (n, batch size) gives a stack of n batches."""
@@ -134,6 +124,4 @@ class ReplayBuffer:
         for name in self.columns:
             self[name][:] = saved["columns"].pop(name)
         self.successor[: len(self)] = saved["successor"]
-        linked = np.flatnonzero(saved["successor"] >= 0)
-        self.predecessor[saved["successor"][linked]] = linked
         self.open_rows, self.just_loaded = saved["open_rows"].copy(), True

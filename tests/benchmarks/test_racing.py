@@ -46,7 +46,7 @@ def test_a_run_with_too_few_episodes_has_no_score(tmp_path, score):
 def test_an_ablation_puts_one_flag_back_to_its_default(tmp_path, monkeypatch, capsys):
     def record(path, command):  # a run that returns 1000 times its tau
         args = td3.AGENT.parse(list(map(str, command[1:])))
-        assert (args.total_timesteps, args.n_step, args.env_kwargs) == (80_000, 4, ("g=5",))
+        assert (args.total_timesteps, args.n_step, args.env_kwargs) == (80_000, 2, ("g=5",))
         path.parent.mkdir(exist_ok=True)
         keep(tmp_path, [1000 * args.tau] * 60, [90] * 60).rename(path)
 

@@ -108,7 +108,7 @@ def test_a_lone_model_rebuilds_its_body_and_the_run_logs_the_usual_tags(capsys):
     [
         ("--total-timesteps 10", "one rollout"),
         ("--num-minibatches 7", "must divide"),
-        ("--num-minibatches 1024", "a lone advantage"),
+        ("--num-minibatches 512", "a lone advantage"),
         ("--segments-per-arm 0", "impossible body"),
         ("--segments-per-arm 4 4", "impossible body"),
         ("--segments-per-arm 1000", "impossible body"),

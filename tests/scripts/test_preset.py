@@ -186,30 +186,12 @@ def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
     assert abs(action).max() == 1
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_an_old_row_is_drawn_only_if_its_episode_fell(seed):
-    rng, args, blank = np.random.default_rng(seed), td3.Args(recent_steps=9, batch_size=2000), np.zeros((3, 1))
-    spaces = int(rng.integers(20, 70)), Box(0, 1, (1,)), Box(-1, 1, (1,)), {"falls": ()}
-    buffer, (falls, cuts) = ReplayBuffer(*spaces), rng.random((2, 20, 3)) < 0.15
-    for t in range(20):
-        td3.store(buffer, blank, blank, Steps(blank, 3.0 * t + np.arange(3), falls[t], cuts[t], {}), args)
-        if t == seed:
-            saved, buffer = buffer.state_dict(), ReplayBuffer(*spaces)
-            buffer.load_state_dict(saved)
-
-    def fell(t, env):
-        return t < 20 and (falls[t, env] or (not cuts[t, env] and fell(t + 1, env)))
-
-    kept = range(60)[-buffer.capacity :]
-    assert set(td3.sample(buffer, rng, args).reward.flat) == {row for row in kept if row >= 51 or fell(*divmod(row, 3))}
-
-
 def test_the_preset_goes_on_with_one_env_where_a_second_cannot_be_built(capsys):
     flags = SHORT[TD3], "--preset fast --wrappers user_envs:Robot --hidden-sizes 8 --run-dir"
     call(TD3, *flags, "run --total-timesteps 120")
     call(TD3, *flags, "run --resume")
     assert "so the run has one" in capsys.readouterr().out and saved_flags("run")["num_envs"] == 1
-    assert "lower --num-envs" in refusal(TD3, *flags, "typed --num-envs 16")
+    assert "lower --num-envs" in refusal(TD3, *flags, "typed --num-envs 8")
 
 
 def test_the_penalty_pulls_back_an_actor_whose_tanh_is_flat():
