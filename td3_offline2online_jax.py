@@ -42,6 +42,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_noise": 0.2,
         "noise_decay": 0.75,
         "noise_scale": 0.2,
+        "tau_actor": 0.01,
+        "act_with_anchor": True,
         "track_obs": False,
     },
     "paper": {  # its settings for Hopper and Walker2d
@@ -68,6 +70,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "temp_online": 2.0,
         "n_step": 1,
         "pull": 0.0,
+        "average_critics": False,
         "anneal_lr": False,
         "track_obs": False,
     },
@@ -122,8 +125,10 @@ class Args(datasets.DatasetArgs):
     pull: flags.NonNegative = 0.3  # online: weight of the distance to the dataset's actions, as the actor starts
     pull_half_life: flags.PositiveInt = 15_000  # online: env steps in which that weight halves
     share_half_life: flags.PositiveInt | None = None  # online: the same for the dataset's half of a batch; or never
+    average_critics: bool = True  # online: the actor climbs the mean of both critics, not the first alone
     anneal_lr: bool = True  # online: lower the step sizes linearly to 0 over the run
     noise_decay: flags.Fraction = 0.0  # online: share of the exploration noise that goes, linearly, over the run
+    act_with_anchor: bool = False  # online: the anchor takes the env's steps, which keeps the actor's swings from it
     track_obs: bool = True  # online: the env's observations join the dataset's mean and variance
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
     checkpoint_frequency: flags.Count = 25_000  # steps between checkpoints; 0 saves only on a signal and at the end
@@ -334,6 +339,8 @@ def online_actor_loss(actor: Params, state: State, batch: Batch, now: Schedule, 
     """
     action = policy_action(actor, batch.obs, args)
     q = q_value(state.critics[0], batch.obs, action, args)
+    if args.average_critics:
+        q = (q + q_value(state.critics[1], batch.obs, action, args)) / 2
     to_anchor = jnp.mean((action - policy_action(state.actor_target, batch.obs, args)) ** 2)
     is_logged = batch.extra["is_logged"]
     to_data = jnp.sum(is_logged * jnp.mean((action - batch.action) ** 2, axis=-1)) / jnp.maximum(is_logged.sum(), 1)
@@ -504,7 +511,7 @@ def train(args: Args) -> dict[str, Any]:
                 state = state._replace(obs_moments=observe(state.obs_moments, obs, live=envs.live))
 
             # Act and learn, once for each transition. Both calls return at once, so updates run while the envs step.
-            chosen = act(state.actor, state.obs_moments, obs, args)
+            chosen = act(state.actor_target if args.act_with_anchor else state.actor, state.obs_moments, obs, args)
             for t in range(earlier - args.offline_steps + 1, step - args.offline_steps + 1):
                 now, targets_move = schedule(t, args), t % args.update_freq == 0
                 actor_moves = targets_move and t > args.critic_warmup

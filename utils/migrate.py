@@ -35,6 +35,7 @@ OFFLINE_MODEL = {"critic_activation": "relu", "value_unit": 1.0}
 OFFLINE_RUN = OFFLINE_MODEL | {
     "n_step": 1,
     "pull": 0.0,
+    "average_critics": False,
     "anneal_lr": False,
     "track_obs": False,
 }

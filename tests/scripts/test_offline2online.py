@@ -94,9 +94,12 @@ def test_the_online_actor_loss_by_hand():
     assert loss == pytest.approx(-2.5 + 4 * 0.09 / 2, rel=1e-5)
     # Lambda is a constant, or Q would give no gradient. The slope of tanh is 0.75 and 1.
     assert grads["params"]["Dense_0"]["bias"][0] == pytest.approx(-2.5 * 1.75 + 4 * 0.3 * 0.75, rel=1e-5)
-    # The pull is on the logged row alone, 0.4 away.
-    loss, _ = o2o.online_actor_loss(actor(0.5), state, batch, now._replace(alpha=0, pull=3), args)
-    assert loss == pytest.approx(-2.5 + 3 * 0.4**2, rel=1e-5)
+    # The pull is on the logged row alone, 0.4 away. The mean of Q1 = 2, 0 and Q2 = 2, -2 is 2, -1.
+    state = state._replace(critics=(linear(1, 2), jax.tree.map(lambda x: x - 2, linear(7, 0))))
+    loss, _ = o2o.online_actor_loss(
+        actor(0.5), state, batch, now._replace(alpha=0, pull=3), replace(args, average_critics=True)
+    )
+    assert loss == pytest.approx(-2.5 / 1.5 * 0.5 + 3 * 0.4**2, rel=1e-5)
 
 
 def test_the_schedule_by_hand():

@@ -82,7 +82,9 @@ PROBE = "--total-timesteps 1200 --learning-starts 200 --batch-size 32 --tau 0.1 
 @pytest.mark.slow
 @pytest.mark.parametrize(("probe", "value"), [("ProbeDiscount-v0", 0.6 / 2), ("ProbeTimeLimit-v0", 1 / (1 - 0.6))])
 def test_values_on_probes(probe, value):
-    call(TD3, PROBE, "--gamma 0.6 --env-id", probe)
+    call(
+        TD3, PROBE, "--batch-size 512 --hidden-sizes 32 32 --gamma 0.6 --env-id", probe
+    )  # a small batch's mean is noisy
     assert np.mean([seen for _, seen in scalars("run")["charts/mean_value"][-5:]]) == pytest.approx(value, abs=0.05)
 
 

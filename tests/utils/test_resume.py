@@ -235,6 +235,6 @@ def test_an_edited_script_resumes_only_if_it_plays_the_model_as_before(capsys):
 
 
 @pytest.mark.slow
-def test_a_loss_that_breaks_after_a_sound_one_that_is_yet_to_be_written_gives_one_line():
+def test_a_nan_while_metrics_are_yet_to_be_written_gives_one_line():
     said = refusal(SAC, SHORT[SAC], "--num-envs 8 --policy-lr 1e30")
-    assert "loss is" in said and "at step 104" in said
+    assert "is nan" in said

@@ -186,7 +186,7 @@ def test_a_wrapper_may_keep_the_array_that_the_batch_reuses():
 def test_a_vector_wrappers_masks_hold_in_training_and_in_evaluation(count):
     args = sac.Args(env_id="CartPole-v1", batched=True, wrappers=["user_batches:OnlyLeft"], num_envs=count)
     with make_envs(args, sac.build_env) as envs:
-        assert [*envs.current_obs[:, -2:].tolist(), envs.first.current_obs[-2:].tolist()] == [[1, 0]] * (count + 1)
+        assert [*envs.current_obs[:, -2:].tolist(), envs.first.first_obs[-2:].tolist()] == [[1, 0]] * (count + 1)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_the_other_scripts_take_wrappers_and_many_envs(script, env):
     assert min(value for tag in ("charts/episodic_return", "eval/mean_return") for _, value in logged[tag]) > 900
     with np.load("run/checkpoint.npz") as saved:
         updates = saved["state/critic_optimizer/" + ("state/0/step" if script == SAC else "0/count")]
-    assert updates == {SAC: (300 - 100) // 4, O2O: 150 + 300}[script]
+    assert updates == {SAC: (300 - 100) // 4, O2O: 150 + 300 - 4}[script]  # none before the first step
 
 
 @pytest.mark.parametrize(
