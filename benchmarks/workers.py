@@ -14,9 +14,7 @@ TD3 = "td3_continuous_action_jax.py --env-id Pendulum-v1 --learning-starts 80"
 SAC = "hybrid_sac_goal.py --env-id Goal-v0 --learning-starts 80 --updates-per-step 1 --no-multi-pass"
 COMMANDS = {
     "PPO": "ppo_brittle_star_jax.py --env-id Pendulum-v1",
-    "TD3": TD3,
     "TD3, fast": f"{TD3} --preset fast",
-    "TD3, fast, 32 envs": f"{TD3} --preset fast --num-envs 32",
     "Hybrid SAC": SAC,
     "Hybrid SAC, 1/16, 32 envs": f"{SAC} --env-id Platform-v0 --updates-per-step 0.0625 --num-envs 32",
     "Hybrid SAC, 1/32, 32 envs": f"{SAC} --env-id Platform-v0 --updates-per-step 0.03125 --num-envs 32",
