@@ -5,7 +5,7 @@ Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-
     python td3_continuous_action_jax.py --env-id Hopper-v4
 
 Where the paper's sizes and rates differ from the authors' code, the defaults follow the code, as CleanRL's do.
-With --preset fast, they give way to ones that learn sooner on a CPU.
+--preset fast learns in few minutes, and --preset frugal from few env steps; docs/presets.md says how.
 
 The actor and the targets change only once in d = --policy-frequency critic steps.
 Those steps therefore wait and run with the actor's, as one compiled call.
@@ -13,6 +13,7 @@ Those steps therefore wait and run with the actor's, as one compiled call.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -31,8 +32,9 @@ from wrappers import Episodes, Policy, Steps, make_env, make_envs
 
 PRESETS = {
     "fast": {
-        "num_envs": 8,
+        "num_envs": 16,
         "learning_starts": 5000,
+        "warm_up_memory": 0.95,
         "buffer_size": 300_000,
         "batch_size": 128,
         "learning_rate": 2e-3,
@@ -49,8 +51,24 @@ PRESETS = {
         "action_penalty": 1e-4,
         "clip_target": True,
         "average_critics": True,
-    }
+    },
+    "frugal": {
+        "total_timesteps": 100_000,
+        "learning_starts": 2000,
+        "actor_sizes": (128, 128),
+        "batch_size": 128,
+        "learning_rate": 3e-3,
+        "anneal_lr": True,
+        "normalize_obs": True,
+        "normalize_reward": True,
+        "normalize_layers": True,
+        "stochastic": True,
+        "n_step": 3,
+        "average_critics": True,
+    },
 }
+RARE = 0.01  # the share of positive rewards below which a task counts as sparse
+FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +76,7 @@ class Args(RunArgs):
     presets = PRESETS
 
     env_id: str = "Hopper-v4"  # a Gymnasium id, or my_module:Name-v0 for an env in the current folder
-    preset: Literal["fast"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
+    preset: Literal["fast", "frugal"] | None = None  # take other defaults from PRESETS; a typed flag wins over them
     total_timesteps: flags.PositiveInt = 1_000_000  # env steps to train for
     learning_rate: flags.Positive = 3e-4  # Adam's step size, for the actor and the critics
     anneal_lr: bool = False  # lower the step size linearly to 0 over the run
@@ -73,6 +91,7 @@ class Args(RunArgs):
     policy_frequency: flags.PositiveInt = 2  # critic steps per actor step: the paper's d
     normalize_obs: flags.Shapes[bool | None] = None  # standardise observations; by default, except on benchmarks
     hidden_sizes: flags.Widths = (256, 256)  # widths of the layers in every network
+    actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
@@ -81,7 +100,10 @@ class Args(RunArgs):
     noise_decay: flags.Fraction = 0.0  # share of the exploration noise that goes, linearly, over the run
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
-    warm_up_memory: flags.ProperFraction = 0.0  # correlation of a warm-up action with the last; 0 draws them uniformly
+    warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
+    stochastic: flags.Shapes[bool] = False  # as in SAC, the actor learns its own noise, for exploration and the target
+    target_entropy: flags.Finite = -0.5  # with --stochastic, the entropy to keep, in nats for each action dimension
+    normalize_layers: flags.Shapes[bool] = False  # BatchNorm critics with no targets, and weights of a fixed length
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
 
 
@@ -97,19 +119,20 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, wrappers=args.wrappers)
 
 
-def mlp(x: jax.Array, sizes: tuple[int, ...], activation: Callable) -> jax.Array:
+def mlp(x: jax.Array, sizes: tuple[int, ...], activation: Callable, norm: Callable | None = None) -> jax.Array:
     for size in sizes[:-1]:
-        x = activation(nn.Dense(size)(x))
+        x = activation(norm()(nn.Dense(size, use_bias=False)(x)) if norm else nn.Dense(size)(x))
     return nn.Dense(sizes[-1])(x)
 
 
 class Actor(nn.Module):
-    action_size: int
+    outputs: int  # one for each action dimension, and with --stochastic as many more for their spreads
     args: Args
 
     @nn.compact
     def __call__(self, obs: jax.Array, squash: bool = True) -> jax.Array:
-        output = mlp(obs, (*self.args.hidden_sizes, self.action_size), nn.relu)
+        norm = nn.LayerNorm if self.args.normalize_layers else None
+        output = mlp(obs, (*(self.args.actor_sizes or self.args.hidden_sizes), self.outputs), nn.relu, norm)
         return nn.tanh(output) if squash else output
 
 
@@ -117,9 +140,11 @@ class Critic(nn.Module):
     args: Args
 
     @nn.compact
-    def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
-        activation = getattr(nn, self.args.critic_activation)
-        return mlp(jnp.concatenate([obs, action], axis=-1), (*self.args.hidden_sizes, 1), activation).squeeze(-1)
+    def __call__(self, obs: jax.Array, action: jax.Array, training: bool = False) -> jax.Array:
+        x, activation = jnp.concatenate([obs, action], axis=-1), getattr(nn, self.args.critic_activation)
+        # Out of training, BatchNorm uses the last training batch's statistics.
+        norm = partial(nn.BatchNorm, not training, momentum=0) if self.args.normalize_layers else None
+        return mlp(x, (*self.args.hidden_sizes, 1), activation, norm).squeeze(-1)
 
 
 Params = Any  # a tree of arrays
@@ -140,18 +165,19 @@ class State(NamedTuple):
     return_stats: tuple[Moments, np.ndarray] | None = None  # G's moments, and the largest |G|
     value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
     drift: np.ndarray | None = None  # each env's warm-up action, before clipping
+    log_alpha: jax.Array | None = None  # alpha weighs the entropy of a stochastic actor
 
 
 def init_state(args: Args, env: Episodes) -> State:
     key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
     obs, action = env.current_obs, env.action_space.sample()
-    actor = Actor(action.size, args).init(actor_key, obs)
+    actor = Actor(2 * action.size if args.stochastic else action.size, args).init(actor_key, obs)
     critics = Critic(args).init(critic_keys[0], obs, action), Critic(args).init(critic_keys[1], obs, action)
     return State(
         actor=actor,
         critics=critics,
-        actor_target=jax.tree.map(jnp.copy, actor),
-        critic_targets=jax.tree.map(jnp.copy, critics),
+        actor_target=actor,
+        critic_targets=critics,
         actor_optimizer=optax.adam(args.learning_rate).init(actor),
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,
@@ -160,11 +186,12 @@ def init_state(args: Args, env: Episodes) -> State:
         return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
         drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
+        log_alpha=jnp.log(jnp.float32(FIRST_ALPHA)) if args.stochastic else None,
     )
 
 
 def policy_action(actor: Params, obs: jax.Array, args: Args, squash: bool = True) -> Any:
-    last_layer = actor["params"][f"Dense_{len(args.hidden_sizes)}"]
+    last_layer = actor["params"][f"Dense_{len(args.actor_sizes or args.hidden_sizes)}"]
     return Actor(last_layer["bias"].size, args).apply(actor, obs, squash)
 
 
@@ -172,10 +199,14 @@ def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> An
     return Critic(args).apply(critic, obs, action)
 
 
-def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
-    """y = r + gamma * min_i Q'_i(s', pi'(s') + clipped noise). `noise` is standard normal, shaped like the actions."""
+def smoothed_action(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
+    """a' = pi'(s') + clipped noise. `noise` is standard normal, and shaped like the actions."""
     smoothing = jnp.clip(args.policy_noise * noise, -args.noise_clip, args.noise_clip)
-    next_action = jnp.clip(policy_action(state.actor_target, batch.next_obs, args) + smoothing, -1, 1)
+    return jnp.clip(policy_action(state.actor_target, batch.next_obs, args) + smoothing, -1, 1)
+
+
+def td_target(state: State, batch: Batch, next_action: jax.Array, args: Args) -> jax.Array:
+    """y = r + gamma * min_i Q'_i(s', a')."""
     next_q1, next_q2 = (q_value(target, batch.next_obs, next_action, args) for target in state.critic_targets)
     # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
     return batch.reward + args.gamma * (1 - batch.terminated) * jnp.minimum(next_q1, next_q2)
@@ -205,17 +236,81 @@ def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args, twin: Pa
     return -jnp.mean(value) + args.action_penalty * jnp.mean(output**2)
 
 
-def adam_step(params: Params, grads: Params, optimizer: optax.OptState, rate: float) -> tuple[Params, optax.OptState]:
-    updates, optimizer = optax.adam(rate).update(grads, optimizer, params)
-    return optax.apply_updates(params, updates), optimizer
+def adam_step(
+    params: Params, grads: Params, optimizer: optax.OptState, rate: float, args: Args
+) -> tuple[Params, optax.OptState]:
+    momentum = 0.5 if args.normalize_layers else 0.9  # CrossQ's, since its targets move with each step
+    updates, optimizer = optax.adam(rate, momentum).update(grads, optimizer, params)
+    params = optax.apply_updates(params, updates)
+    return with_unit_weights(params) if args.normalize_layers else params, optimizer
 
 
-# Extensions, which --preset fast turns on. The paper has none of them.
+# Extensions, which the presets turn on. The paper has none of them.
 
 
-def warm_up(state: State, rng: np.random.Generator, shape: tuple[int, int], args: Args) -> tuple[State, np.ndarray]:
-    """Uniform actions, or clip(z) with z = rho z + sqrt(1 - rho^2) noise, which pushes one way for a while."""
-    if state.drift is None:
+def sample_action(actor: Params, obs: jax.Array, noise: Any, args: Args) -> tuple[jax.Array, jax.Array]:
+    """a = tanh(mean + std * noise), and log pi(a | s), as in SAC (Haarnoja et al., 2018)."""
+    mean, spread = jnp.split(policy_action(actor, obs, args, squash=False), 2, axis=-1)
+    log_std = -5 + 7 * nn.sigmoid(2 * spread + 1)  # within [-5, 2], and near 0 at first
+    x = mean + jnp.exp(log_std) * noise
+    log_slope = 2 * (jnp.log(2) - x - nn.softplus(-2 * x))  # log(1 - tanh(x)^2)
+    return nn.tanh(x), jnp.sum(jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope, axis=-1)
+
+
+def with_entropy(state: State, batch: Batch, noise: jax.Array, args: Args) -> tuple[Batch, jax.Array]:
+    """The batch, whose rewards gain the next state's -gamma alpha log pi(a' | s'), and that a'."""
+    assert state.log_alpha is not None
+    next_action, log_pi = sample_action(state.actor, batch.next_obs, noise, args)
+    bonus = -args.gamma * (1 - batch.terminated) * jnp.exp(state.log_alpha) * log_pi
+    return batch._replace(reward=batch.reward + bonus), next_action
+
+
+def soft_actor_loss(
+    actor: Params, critics: Params, obs: jax.Array, noise: jax.Array, log_alpha: jax.Array, args: Args
+) -> tuple[jax.Array, jax.Array]:
+    """alpha log pi(a | s) - Q(s, a), and the entropy for each action dimension."""
+    action, log_pi = sample_action(actor, obs, noise, args)
+    values = jnp.stack([q_value(critic, obs, action, args) for critic in critics[: 2 if args.average_critics else 1]])
+    return jnp.exp(log_alpha) * log_pi.mean() - values.mean(), -log_pi.mean() / action.shape[-1]
+
+
+def joint_critic_loss(
+    critics: Params, batch: Batch, next_action: jax.Array, limit: Any, args: Args
+) -> tuple[jax.Array, tuple[Params, dict]]:
+    """As in CrossQ (Bhatt et al., 2024), one pass over (s, a) and (s', a') gives both the values and their targets.
+
+    Beside the metrics, it returns the critics with that pass's BatchNorm statistics.
+    """
+    obs, action = jnp.concatenate([batch.obs, batch.next_obs]), jnp.concatenate([batch.action, next_action])
+    passes = [Critic(args).apply(critic, obs, action, training=True, mutable="batch_stats") for critic in critics]
+    q, next_q = jnp.split(jnp.stack([values for values, _ in passes]), 2, axis=1)  # each (2, batch)
+    target = batch.reward + (1 - batch.terminated) * args.gamma * jax.lax.stop_gradient(next_q.min(0))
+    losses = jnp.mean((q - jnp.clip(target, -limit, limit)) ** 2, axis=1)
+    metrics = {f"losses/qf{i + 1}_loss": losses[i] for i in range(2)} | {"charts/mean_value": q.mean()}
+    metrics |= {f"losses/qf{i + 1}_values": q[i].mean() for i in range(2)}
+    return losses.sum(), (tuple(critic | stats for critic, (_, stats) in zip(critics, passes, strict=True)), metrics)
+
+
+def with_unit_weights(params: Params) -> Params:
+    """A normalised unit's weights get length 1, or their growth would shrink the step size (Palenicek et al., 2025)."""
+
+    def is_normalized(layer: Any) -> bool:
+        return isinstance(layer, dict) and layer.keys() == {"kernel"}
+
+    def project(layer: Any) -> Any:
+        return {"kernel": layer["kernel"] / jnp.linalg.norm(layer["kernel"], axis=0)} if is_normalized(layer) else layer
+
+    return jax.tree.map(project, params, is_leaf=is_normalized)
+
+
+def warm_up(
+    state: State, rewards: np.ndarray, rng: np.random.Generator, shape: tuple[int, int], args: Args
+) -> tuple[State, np.ndarray]:
+    """Uniform actions, or clip(z) with z = rho z + sqrt(1 - rho^2) noise, which pushes one way for a while.
+
+    That is only for tasks whose `rewards` so far are rarely positive. It throws a HalfCheetah on its back.
+    """
+    if state.drift is None or np.count_nonzero(rewards > 0) >= RARE * len(rewards):
         return state, rng.uniform(-1, 1, shape)
     drift = args.warm_up_memory * state.drift + (1 - args.warm_up_memory**2) ** 0.5 * rng.normal(size=shape)
     return state._replace(drift=drift), drift.clip(-1, 1)
@@ -269,25 +364,40 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
         state = state._replace(value_limit=widen_limit(state.value_limit, batches, args))
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
     batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
+    limit = jnp.inf if state.value_limit is None else state.value_limit / reward_unit(state)
     key, noise_key = jax.random.split(state.key)
-    targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
-    if state.value_limit is not None:  # so that an overestimate cannot feed on itself without end
-        limit = state.value_limit / reward_unit(state)
-        targets = jnp.clip(targets, -limit, limit)
+    noise = jax.random.normal(noise_key, batches.action.shape)
+    if args.stochastic:
+        batches, next_actions = with_entropy(state, batches, noise, args)
+    else:
+        next_actions = smoothed_action(state, batches, noise, args)
+    targets = jnp.clip(td_target(state, batches, next_actions, args), -limit, limit)  # (d, batch)
 
-    def critic_step(carry: tuple, batch_and_target: tuple[Batch, jax.Array]) -> tuple[tuple, dict]:
-        critics, critic_optimizer = carry
-        grads, metrics = jax.grad(critic_loss, has_aux=True)(critics, *batch_and_target, args)
-        return adam_step(critics, grads, critic_optimizer, learning_rate), metrics
+    def critic_step(carry: tuple, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[tuple, dict]:
+        (critics, critic_optimizer), (batch, next_action, target) = carry, inputs
+        if args.normalize_layers:  # `target` goes unused, so the compiler drops it
+            gradient = jax.grad(joint_critic_loss, has_aux=True)
+            grads, (critics, metrics) = gradient(critics, batch, next_action, limit, args)
+        else:
+            grads, metrics = jax.grad(critic_loss, has_aux=True)(critics, batch, target, args)
+        return adam_step(critics, grads, critic_optimizer, learning_rate, args), metrics
 
     carry = state.critics, state.critic_optimizer
-    (critics, critic_optimizer), metrics = jax.lax.scan(critic_step, carry, (batches, targets))
+    (critics, critic_optimizer), metrics = jax.lax.scan(critic_step, carry, (batches, next_actions, targets))
     last_batch, metrics = jax.tree.map(lambda stack: stack[-1], (batches, metrics))
     metrics["charts/mean_value"] *= reward_unit(state)
 
-    twin = critics[1] if args.average_critics else None
-    loss, grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args, twin)
-    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate)
+    if state.log_alpha is None:
+        twin = critics[1] if args.average_critics else None
+        loss, grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args, twin)
+    else:
+        noise = jax.random.normal(jax.random.fold_in(noise_key, 1), last_batch.action.shape)
+        gradient = jax.value_and_grad(soft_actor_loss, has_aux=True)
+        (loss, entropy), grads = gradient(state.actor, critics, last_batch.obs, noise, state.log_alpha, args)
+        log_alpha = state.log_alpha + ALPHA_RATE * jnp.clip(4 * (args.target_entropy - entropy), -1, 1)
+        state = state._replace(log_alpha=log_alpha)
+        metrics |= {"losses/entropy": entropy, "losses/alpha": jnp.exp(log_alpha)}
+    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate, args)
 
     state = state._replace(
         actor=actor,
@@ -302,12 +412,15 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
 
 
 @jit()
-def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, args: Args) -> jax.Array:
-    return policy_action(actor, normalize(obs_moments, obs), args)
+def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, noise: Any, args: Args) -> jax.Array:
+    """`noise` is normal, in units of the usual exploration, or 0 for the greedy action."""
+    if args.stochastic:
+        return sample_action(actor, normalize(obs_moments, obs), noise, args)[0]
+    return jnp.clip(policy_action(actor, normalize(obs_moments, obs), args) + args.exploration_noise * noise, -1, 1)
 
 
 def greedy(state: State, args: Args, env: Episodes) -> Policy:
-    return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, args))
+    return lambda obs: jax.device_get(act(state.actor, state.obs_moments, obs, 0.0, args))
 
 
 def updates_by(step: int, args: Args) -> int:
@@ -340,19 +453,18 @@ def train(args: Args) -> dict[str, Any]:
                 state = state._replace(obs_moments=observe(state.obs_moments, obs, buffer["obs"], envs.live))
 
             # Act and learn. Both calls return at once, so the update runs while the envs step.
-            chosen = act(state.actor, state.obs_moments, obs, args)
+            if step <= args.learning_starts and not args.init_from:
+                state, chosen = warm_up(state, buffer["reward"], rng, action_shape, args)
+            else:
+                noise = rng.normal(0, 1 - args.noise_decay * progress, action_shape).astype(np.float32)
+                chosen = act(state.actor, state.obs_moments, obs, noise, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
                 run.log(step, metrics, every=100)
 
-            if step <= args.learning_starts and not args.init_from:
-                state, actions = warm_up(state, rng, action_shape, args)
-            else:
-                noise = rng.normal(0, args.exploration_noise * (1 - args.noise_decay * progress), action_shape)
-                actions = np.clip(np.asarray(chosen) + noise, -1, 1)
-
+            actions = np.asarray(chosen)
             steps = envs.step(actions)
             buffer.add_steps(obs, actions, steps)
             state = track_returns(state, steps, args)
@@ -366,6 +478,7 @@ def train(args: Args) -> dict[str, Any]:
 def networks_for_cleanrl(args: Args) -> tuple[str, ...]:
     """CleanRL's evaluation plays a model that has its own networks and no normaliser."""
     is_cleanrls = args.hidden_sizes == (256, 256) and args.critic_activation == "relu" and not args.normalize_obs
+    is_cleanrls = is_cleanrls and not (args.actor_sizes or args.stochastic or args.normalize_layers)
     return ("actor", "critics/0", "critics/1") if is_cleanrls else ()
 
 

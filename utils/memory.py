@@ -25,7 +25,7 @@ def check_sizes(args: RunArgs, obs_size: int, action_size: int) -> None:
     """Lower bounds, in float32, from the flags whose types say that they take memory."""
 
     def sizes(role: Role) -> dict:
-        return {flag(name): getattr(args, name) for name in with_role(type(args), role)}
+        return {flag(name): size for name in with_role(type(args), role) if (size := getattr(args, name))}
 
     needs: dict[str, float] = {"--num-envs": args.num_envs * SMALLEST_ENV}
     if args.workers > 1:
