@@ -44,6 +44,7 @@ PRESETS = {
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
         "n_step": 2,
+        "forfeit_steps": 400,
         "updates_per_step": 0.125,
         "exploration_noise": 0.2,
         "noise_decay": 0.75,
@@ -101,6 +102,7 @@ class Args(RunArgs):
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
+    forfeit_steps: flags.NonNegative = 0.0  # by the run's end, a terminal state also costs so many steps' mean reward
     stochastic: flags.Shapes[bool] = False  # as in SAC, the actor learns its own noise, for exploration and the target
     target_entropy: flags.Finite = -0.5  # with --stochastic, the entropy to keep, in nats for each action dimension
     normalize_layers: flags.Shapes[bool] = False  # BatchNorm critics with no targets, and weights of a fixed length
@@ -340,7 +342,7 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
-def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
+def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, forfeit: float = 0.0) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
     for _ in range(args.n_step - 1):
@@ -349,6 +351,9 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args) -> Batch:
         last = np.where(goes_on, following, last)
         weight = np.where(goes_on, args.gamma * weight, weight)
         reward = np.where(goes_on, reward + weight * buffer["reward"][last], reward)
+    if forfeit:  # a fall loses the rest of its episode, of which the discount sees only 1 / (1 - gamma) steps
+        mean_reward = np.mean(batch.reward * (1 - batch.terminated))
+        reward = reward - weight * buffer["terminated"][last] * forfeit * mean_reward
     # A discount acts as a chance of termination, so `td_target` needs no other change.
     terminated = 1 - weight * (1 - buffer["terminated"][last])
     return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
@@ -459,9 +464,10 @@ def train(args: Args) -> dict[str, Any]:
                 noise = rng.normal(0, 1 - args.noise_decay * progress, action_shape).astype(np.float32)
                 chosen = act(state.actor, state.obs_moments, obs, noise, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
+            forfeit = args.forfeit_steps * progress
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
-                state, metrics = update(state, look_ahead(buffer, batches, args), learning_rate, args)
+                state, metrics = update(state, look_ahead(buffer, batches, args, forfeit), learning_rate, args)
                 run.log(step, metrics, every=100)
 
             actions = np.asarray(chosen)
