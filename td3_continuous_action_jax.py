@@ -178,8 +178,8 @@ def init_state(args: Args, env: Episodes) -> State:
     return State(
         actor=actor,
         critics=critics,
-        actor_target=actor,
-        critic_targets=critics,
+        actor_target=jax.tree.map(jnp.copy, actor),
+        critic_targets=jax.tree.map(jnp.copy, critics),
         actor_optimizer=optax.adam(args.learning_rate).init(actor),
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,

@@ -1,5 +1,6 @@
 """How often a hand-written controller succeeds on Catch Point and Hard Move. It pushes straight at the target."""
 
+import json
 from cmath import phase
 from math import pi
 from typing import Any
@@ -19,7 +20,8 @@ def control(obs: np.ndarray, env: Any) -> tuple:
     return CATCH if arrives else MOVE, [phase(1j * way.conjugate()) / pi], []
 
 
-def main(episodes: int = 10_000) -> None:
+def main(episodes: int = 5000) -> None:
+    shares = {}
     for env_id, kwargs in [("CatchPoint-v0", {}), *(("HardMove-v0", {"actuators": n}) for n in (4, 6, 8, 10))]:
         env, successes = gym.make(env_id, None, True, **kwargs), 0
         for episode in range(episodes):
@@ -28,7 +30,8 @@ def main(episodes: int = 10_000) -> None:
             while not (terminated or truncated):
                 obs, _, terminated, truncated, info = env.step(control(obs, env.unwrapped))
             successes += info["is_success"]
-        print(f"{env_id} {kwargs or ''}: {successes / episodes:.1%}")
+        shares[env_id.removesuffix("-v0") + str(kwargs.get("actuators", ""))] = successes / episodes
+    print(json.dumps(shares))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Prints the milliseconds of one update of Hybrid SAC, for an env id and its arguments. It suits commit 36c9cf4 too."""
+"""Prints the milliseconds of one update of Hybrid SAC, for an env id and its arguments. It suits 36c9cf4 too."""
 
+import json
 import sys
 import time
 from statistics import median
@@ -20,4 +21,4 @@ if __name__ == "__main__":
         start = time.perf_counter()
         sac.update(state, batch, step, 1.0, args)
         times.append(time.perf_counter() - start)
-    print(1000 * median(times))
+    print(json.dumps({"ms": 1000 * median(times)}))

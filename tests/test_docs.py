@@ -1,6 +1,5 @@
 """Every command in the README and the docs, page by page and in order, with small budgets."""
 
-import functools
 import importlib
 import re
 import shlex
@@ -11,8 +10,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-import tyro
 from driving import HAS_STAR, O2O, PENDULUM_DATA, PPO, ROOT, SAC, SHORT, TD3, imported, saved_modules, words
+
+from benchmarks.__main__ import chosen
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 TOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
@@ -82,13 +82,6 @@ def run_tool(tool, flags, monkeypatch):
     run_main(getattr(importlib.import_module(module), function), [tool, flags], monkeypatch)
 
 
-def parse_benchmark(name, flags):
-    """A benchmark takes minutes whatever its budget, so only its flags are checked."""
-    module = importlib.import_module(name)
-    function = getattr(module, "main", None) or getattr(module, flags.pop(0))
-    tyro.cli(functools.wraps(function)(lambda *_, **__: None), args=flags)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_every_command_runs(page, monkeypatch):
@@ -112,8 +105,8 @@ def test_every_command_runs(page, monkeypatch):
         program, *flags = shlex.split(line.removeprefix("JAX_DISABLE_JIT=1 "))
         if program in TOOLS:
             run_tool(program, flags, monkeypatch)
-        elif program == "python" and flags[1].startswith("benchmarks."):
-            parse_benchmark(flags[1], flags[2:])
+        elif program == "python" and flags[1] == "benchmarks":  # these take hours, so only their names are checked
+            assert chosen(tuple(flags[2:]))
         elif program == "python" and flags[0] == "my_td3.py":
             run_main(sys.modules[imported(flags[0])].main, [flags[0], flags[1:], TINY, PLAYING], monkeypatch)
         elif program == "python" and flags[0] != "-m":

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from planted_bugs import BUGS, plant
 
-from benchmarks.planted_bugs import BUGS, plant
 from onefile_tools.check.diagnosis import PROBES, Observed, diagnose, likely_fault
 from utils.events import Curve
 
@@ -38,7 +38,7 @@ def test_a_script_that_cannot_be_run_gives_its_error():
         assert code == 2 and said in output.splitlines()[-1], output
 
 
-def test_every_bug_of_the_benchmark_can_still_be_planted():
+def test_every_bug_can_still_be_planted():
     assert len({plant(bug, Path()).read_text() for bug in BUGS.values()}) == len(BUGS)
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from driving import SHORT, TD3, call, refusal
+from interval_trials import SHAPES, simulate
 from scipy import stats
 
-from benchmarks.coverage import SHAPES, simulate
 from onefile_tools.report import figures, intervals
 from utils.events import EventLog, read_curve
 

@@ -180,10 +180,21 @@ def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
     args, rng, actions = td3.Args(env_id="Pendulum-v1", warm_up_memory=0.9, num_envs=5000), np.random.default_rng(0), []
     state = td3.State(*[None] * 7, drift=np.zeros((5000, 1)))
     for _ in range(40):
-        state, action = td3.warm_up(state, rng, (5000, 1), args)
+        state, action = td3.warm_up(state, np.append(1, -np.ones(200)), rng, (5000, 1), args)
         actions.append(state.drift[:, 0])
     np.testing.assert_allclose(np.cov(actions[-2:]), [[1, 0.9], [0.9, 1]], atol=0.06)
     assert abs(action).max() == 1
+    _, uniform = td3.warm_up(state, np.append(1, -np.ones(50)), rng, (5000, 1), args)  # gains are not rare here
+    assert uniform.var() == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_only_a_terminal_state_forfeits_and_a_time_limit_does_not():
+    buffer, args = ReplayBuffer(6, Box(0, 1, (1,)), Box(-1, 1, (1,))), td3.Args(gamma=0.5, n_step=2)
+    for reward, fell, timed_out in [(2, 0, 0), (2, 0, 0), (100, 1, 0), (2, 0, 0), (3, 0, 0), (3, 0, 1)]:
+        steps = Steps(np.zeros((1, 1)), np.array([reward]), np.array([fell], bool), np.array([timed_out], bool), {})
+        buffer.add_steps(np.zeros((1, 1)), np.zeros((1, 1)), steps)
+    plain, charged = (td3.look_ahead(buffer, buffer.take(np.arange(6)), args, steps).reward for steps in (0, 10))
+    np.testing.assert_allclose(plain - charged, [0, 10, 20, 0, 0, 0])  # the mean reward is 2, without the last's 100
 
 
 def test_the_preset_goes_on_with_one_env_where_a_second_cannot_be_built(capsys):

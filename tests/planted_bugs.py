@@ -1,12 +1,12 @@
-"""Proves rl-check: each bug, planted in a copy of TD3, must be caught and named, and the sound script must pass."""
+"""Bugs to plant in TD3. As a script, it has rl-check catch and name each, and pass the sound script."""
 
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import tyro
+from driving import ROOT
 
-from benchmarks.timing import ROOT
 from onefile_tools.check import check
 
 SCRIPT = ROOT / "td3_continuous_action_jax.py"
@@ -25,7 +25,7 @@ BUGS = {
     "time limit as terminal": Bug(
         STORE, STORE[:-1] + "._replace(terminated=steps.terminated | steps.truncated))", "time limit"
     ),
-    "terminal bootstraps": Bug("(1 - batch.terminated) * ", "", "terminal step bootstraps"),
+    "terminal bootstraps": Bug("(1 - batch.terminated) * jnp.minimum", "jnp.minimum", "terminal step bootstraps"),
     "stale next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=obs))", "next observation is stale"),
     "post-reset next observation": Bug(STORE, STORE[:-1] + "._replace(next_obs=envs.current_obs))", "after the reset"),
     "actions too small": Bug("return nn.tanh(output)", "return 0.5 * nn.tanh(output)", "scale or offset"),

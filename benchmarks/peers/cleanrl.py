@@ -1,6 +1,6 @@
 """Runs CleanRL's own td3_continuous_action_jax.py, unedited, on Gymnasium 1.x.
 
-    python -m benchmarks.cleanrl PATH [its flags]
+    python -m benchmarks.peers.cleanrl PATH [its flags]
 
 That file reads the ends of episodes as Gymnasium 0.29 reported them, so it is given a vector env that still does.
 """

@@ -1,9 +1,7 @@
-"""RLtools' or SBX's TD3, set up for speed, as a script that `td3_race` can time.
-
-RLtools needs `pip install rltools pybind11`, a C++ compiler and OpenBLAS. Its compiler's time is not counted.
-"""
+"""RLtools' or SBX's TD3, set up for speed, or SBX's CrossQ. The time of RLtools' compiler is not counted."""
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
+from utils import folder
 from utils.events import EventLog
 
 WIDTH = BATCH_SIZE = 128
@@ -20,7 +19,7 @@ WARM_UP = 5000
 
 @dataclass(frozen=True)
 class Args:
-    library: Literal["rltools", "sbx"]
+    library: Literal["rltools", "sbx", "crossq"]
     env_id: str = "Hopper-v4"
     seed: int = 1
     total_timesteps: int = 1_000_000
@@ -30,15 +29,16 @@ class Args:
     exploration_noise: float = 0.1
     buffer_size: int = 1_000_000
     normalize_obs: bool = False
+    cpu_minutes: float = 5  # CrossQ stops then, and is evaluated
 
 
 class Scorer:
     """Logs the episodes of all of a run's envs, as our scripts do."""
 
     def __init__(self, args: Args) -> None:
-        run_dir = Path("runs", args.library)
-        run_dir.mkdir(parents=True)
-        self.args, self.log, self.steps = args, EventLog(run_dir, 0, {}), 0
+        self.dir = Path("runs", args.library)
+        self.dir.mkdir(parents=True)
+        self.args, self.log, self.steps = args, EventLog(self.dir, 0, {}), 0
 
     def make_env(self) -> gym.Env:
         env = Scored(gym.make(self.args.env_id, disable_env_checker=True), self)
@@ -118,8 +118,20 @@ def train_sbx(args: Args, scorer: Scorer) -> None:
     model.learn(args.total_timesteps)
 
 
+def train_crossq(args: Args, scorer: Scorer) -> None:
+    """With the frugal preset's sizes. On a CPU, its own critics of 2,048 units would hardly begin to learn."""
+    import sbx
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    sizes: Any = {"batch_size": BATCH_SIZE, "policy_kwargs": {"net_arch": {"pi": [WIDTH] * 2, "qf": [2 * WIDTH] * 2}}}
+    model = sbx.CrossQ("MlpPolicy", scorer.make_env(), learning_starts=2000, seed=args.seed, **sizes)
+    model.learn(args.total_timesteps, callback=lambda *_: time.process_time() < 60 * args.cpu_minutes)
+    mean_return, _ = evaluate_policy(model, gym.make(args.env_id), warn=False)
+    folder.write_json(scorer.dir / folder.RESULTS, {"mean_return": mean_return})
+
+
 def main(args: Args) -> None:
-    {"rltools": train_rltools, "sbx": train_sbx}[args.library](args, Scorer(args))
+    {"rltools": train_rltools, "sbx": train_sbx, "crossq": train_crossq}[args.library](args, Scorer(args))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import product
 from statistics import fmean
 
 import numpy as np
-import tyro
 
 from onefile_tools.report import intervals
 
@@ -40,13 +38,3 @@ def simulate(draw: Draw, seeds: int, envs: int, trials: int) -> dict[str, float]
             if not np.isnan(estimate.low):
                 right[name].append(estimate.low <= truth <= estimate.high)
     return {name: fmean(answers) for name, answers in right.items()}
-
-
-def main(trials: int = 2000) -> None:
-    for shape, envs, seeds in product(SHAPES, (1, 4), (3, 6, 10, 30)):
-        shares = simulate(SHAPES[shape], seeds, envs, trials)
-        print(f"{shape}, {envs} env(s), {seeds} seeds:", ", ".join(f"{name} {x:.1%}" for name, x in shares.items()))
-
-
-if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)

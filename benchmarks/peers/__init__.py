@@ -1,0 +1,1 @@
+"""Other libraries, each as a script that the benchmarks can run."""
