@@ -68,6 +68,7 @@ PRESETS = {
         "average_critics": True,
     },
 }
+OFTEN = 0.025  # the share of terminal states in the warm-up above which a body counts as one that topples
 RARE = 0.01  # the share of positive rewards below which a task counts as sparse
 FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
 
@@ -102,7 +103,7 @@ class Args(RunArgs):
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
-    forfeit_steps: flags.NonNegative = 0.0  # by the run's end, a terminal state also costs so many steps' mean reward
+    forfeit_steps: flags.NonNegative = 0.0  # if the body topples, a fall also costs up to so many steps' mean reward
     stochastic: flags.Shapes[bool] = False  # as in SAC, the actor learns its own noise, for exploration and the target
     target_entropy: flags.Finite = -0.5  # with --stochastic, the entropy to keep, in nats for each action dimension
     normalize_layers: flags.Shapes[bool] = False  # BatchNorm critics with no targets, and weights of a fixed length
@@ -167,6 +168,7 @@ class State(NamedTuple):
     return_stats: tuple[Moments, np.ndarray] | None = None  # G's moments, and the largest |G|
     value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
     drift: np.ndarray | None = None  # each env's warm-up action, before clipping
+    topples: np.ndarray | None = None  # whether the warm-up's episodes often reached a terminal state
     log_alpha: jax.Array | None = None  # alpha weighs the entropy of a stochastic actor
 
 
@@ -188,6 +190,7 @@ def init_state(args: Args, env: Episodes) -> State:
         return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
         drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
+        topples=np.array(False) if args.forfeit_steps else None,
         log_alpha=jnp.log(jnp.float32(FIRST_ALPHA)) if args.stochastic else None,
     )
 
@@ -318,6 +321,13 @@ def warm_up(
     return state._replace(drift=drift), drift.clip(-1, 1)
 
 
+def count_falls(state: State, buffer: ReplayBuffer) -> State:
+    """A body that stands by itself, such as Ant, only grows timid if its rare falls cost more."""
+    if state.topples is None:
+        return state
+    return state._replace(topples=np.array(buffer["terminated"].sum() > OFTEN * len(buffer)))
+
+
 def track_returns(state: State, steps: Steps, args: Args) -> State:
     """G = gamma G + r for each env, and G's statistics."""
     if state.returns is None or state.return_stats is None:
@@ -362,7 +372,7 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, forfeit: float = 
 # The update and the loop.
 
 
-@jit(on_host=("obs_moments", "returns", "return_stats", "drift"))
+@jit(on_host=("obs_moments", "returns", "return_stats", "drift", "topples"))
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     if state.value_limit is not None:
@@ -459,12 +469,12 @@ def train(args: Args) -> dict[str, Any]:
 
             # Act and learn. Both calls return at once, so the update runs while the envs step.
             if step <= args.learning_starts and not args.init_from:
-                state, chosen = warm_up(state, buffer["reward"], rng, action_shape, args)
+                state, chosen = warm_up(count_falls(state, buffer), buffer["reward"], rng, action_shape, args)
             else:
                 noise = rng.normal(0, 1 - args.noise_decay * progress, action_shape).astype(np.float32)
                 chosen = act(state.actor, state.obs_moments, obs, noise, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
-            forfeit = args.forfeit_steps * progress
+            forfeit = args.forfeit_steps * progress if state.topples else 0
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 state, metrics = update(state, look_ahead(buffer, batches, args, forfeit), learning_rate, args)

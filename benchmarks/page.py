@@ -81,7 +81,7 @@ def fast(raw: Raw) -> str:
         ),
     )
     others = table(
-        [f"From seed {plan.SEEDS[0]} on", "Return", "Minutes", "To compare"],
+        ["On other envs", "Return", "Minutes", "To compare"],
         *(
             [
                 f"{env}, last 50 episodes",

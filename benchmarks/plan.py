@@ -42,7 +42,7 @@ class Job(NamedTuple):
 
 def td3_returns() -> dict[str, Job]:
     jobs, racing = {}, partial(training, minutes=RACE_MINUTES)
-    for seed, env in (*product(SEEDS, WALKERS), *product(SEEDS[:3], BODIES)):
+    for seed, env in (*product(SEEDS, WALKERS), *product(SEEDS[1:4], BODIES)):
         command = f"{TD3} --preset fast --env-id {env} --seed {seed}"
         jobs[f"fast/{env}/{seed}"] = Job(command, keeps_curve=env in WALKERS)
     for env in WALKERS:

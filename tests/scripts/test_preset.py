@@ -188,6 +188,13 @@ def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
     assert uniform.var() == pytest.approx(1 / 3, abs=0.02)
 
 
+@pytest.mark.parametrize(("env_id", "topples"), [("Hopper-v5", True), ("Ant-v5", False), ("Pendulum-v1", False)])
+def test_only_a_body_that_topples_in_the_warm_up_forfeits(env_id, topples):
+    call(TD3, "--preset fast --total-timesteps 5000 --eval-episodes 0 --run-dir run --env-id", env_id)
+    with np.load("run/checkpoint.npz") as saved:
+        assert saved["state/topples"] == topples
+
+
 def test_only_a_terminal_state_forfeits_and_a_time_limit_does_not():
     buffer, args = ReplayBuffer(6, Box(0, 1, (1,)), Box(-1, 1, (1,))), td3.Args(gamma=0.5, n_step=2)
     for reward, fell, timed_out in [(2, 0, 0), (2, 0, 0), (100, 1, 0), (2, 0, 0), (3, 0, 0), (3, 0, 1)]:
