@@ -322,7 +322,7 @@ def warm_up(
 
 
 def count_falls(state: State, buffer: ReplayBuffer) -> State:
-    """A body that stands by itself, such as Ant, only grows timid if its rare falls cost more."""
+    """Only a body that falls by itself pays --forfeit-steps. Any other task keeps its own rewards."""
     if state.topples is None:
         return state
     return state._replace(topples=np.array(buffer["terminated"].sum() > OFTEN * len(buffer)))

@@ -106,7 +106,8 @@ def fast(raw: Raw) -> str:
 
 {walkers}
 
-Each rival has one seed. CleanRL's own file runs with its defaults, and its minutes are reckoned from its steady rate.
+Each rival has one seed, and stops at a million steps if it gets there.
+CleanRL's own file runs with its defaults, and its minutes are reckoned from its steady rate.
 SBX 0.28 and RLtools 2.2.1 have small networks and few updates, like the preset, but had only five trials of tuning
 each. The preset's last episodes have an exploration noise near 0.05, where CleanRL's have 0.1, which favours the
 preset.
@@ -117,7 +118,7 @@ preset.
 def frugal(raw: Raw) -> str:
     envs = WALKERS + BODIES
     returns = table(
-        [f"Greedy return after 100,000 steps, {span(plan.SEEDS[:3])}", *envs],
+        ["Greedy return after 100,000 steps", *envs],
         ["`--preset frugal`", *(raw.each(f"frugal/{env}/*", "greedy") for env in envs)],
         ["Its minutes", *(number(raw.middle(f"frugal/{env}/*", "minutes"), ".1f") for env in envs)],
         [f"SBX's CrossQ after {plan.CROSSQ_MINUTES} minutes", *(raw.each(f"crossq/{env}", "greedy") for env in envs)],
@@ -242,7 +243,7 @@ and compilation. At 1,024 envs, an env's step takes {alone}, and our stack adds 
 def offline(raw: Raw) -> str:
     door = table(
         ["D4RL's door, from 25 human demonstrations", "Greedy return", "Env steps"],
-        [f"onefile-rl, {span(plan.SEEDS[:3])}", raw.each("door/ours/*", "greedy"), "100,000"],
+        ["onefile-rl, seeds 11 to 13", raw.each("door/ours/*", "greedy"), "100,000"],
         *(
             [
                 f"d3rlpy's {method}, in 3.4 minutes",
@@ -282,7 +283,8 @@ That measures all of this on one machine, in about eight core-hours, and writes 
 `--again` measures anew, and `--help` says where the peers go.
 
 A training run has one core, and its minutes are CPU time, with start-up. A figure in bold is the median of the seeds in
-brackets, unless it is called a mean, and no seed here was used in tuning. A dash is not measured. The machines are
+brackets, unless it is called a mean, and nothing was tuned on them. A lone figure is one seed's, and a dash
+is not measured. The machines are
 virtual, and their speed drifts by about a quarter."""
     parts = (fast, frugal, speed, hybrid_sac, ppo, offline)
     return "\n\n".join([head, *(part(Raw(entries)) for part in parts)]) + "\n"

@@ -1,4 +1,4 @@
-"""Every published measurement, by a name such as `fast/Hopper-v4/51`. No seed here was used in tuning."""
+"""Every published measurement, by a name such as `fast/Hopper-v4/51`. No value was tuned on these seeds."""
 
 from collections.abc import Callable
 from functools import partial
@@ -117,7 +117,7 @@ def ppo() -> dict[str, Job]:
 
 def offline() -> dict[str, Job]:
     door = f"{OFFLINE} --dataset D4RL/door/human-v2 --download-dataset"
-    jobs = {f"door/ours/{seed}": Job(f"{door} --seed {seed}") for seed in SEEDS[:3]}
+    jobs = {f"door/ours/{seed}": Job(f"{door} --seed {seed}") for seed in (11, 12, 13)}
     for method in ("AWAC", "IQL", "Cal-QL"):
         jobs[f"door/{method}"] = Job(f"-m benchmarks.peers.door --method {method}", printed, "d3rlpy")
     jobs["tank"] = Job("-m benchmarks.tank_race {peer}", printed, "d3rlpy")

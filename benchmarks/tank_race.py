@@ -12,7 +12,7 @@ from onefile_tools.commands import last_line
 from utils.folder import RESULTS, read_json
 from utils.machine import usable_cores
 
-ROWS, UPDATES, WIDTH, SEED = 50_000, 15_000, 64, 51
+ROWS, UPDATES, WIDTH, SEED = 50_000, 15_000, 64, 11
 
 
 def main(d3rlpy: Path, /) -> None:
