@@ -46,7 +46,8 @@ def machine(with_gpu: bool) -> str:
 
 
 def measure(name: str, cores: list[int], peers: Path, raw: Path) -> bool:
-    job, commit = JOBS[name], output_of("git describe --always --dirty --exclude=*")
+    job, edits = JOBS[name], output_of("git status --porcelain -uno -- *.py")
+    commit = output_of("git rev-parse --short HEAD") + (", edited" if edits else "")
     peer = peers.absolute() / job.peer
     command: list = [word.replace("{peer}", str(peer)) for word in shlex.split(job.command)]
     is_imported = job.command.startswith("{peer}/") or "{peer}" not in job.command
