@@ -257,7 +257,7 @@ def test_load_policy_takes_batches():
 @pytest.mark.slow
 def test_an_edited_copy_exports_a_file_that_plays_alone_to_the_same_return(capsys):
     edits = (
-        ("self.action_size), nn.relu)", "self.action_size), nn.elu)"),
+        ("nn.relu, norm)", "nn.elu, norm)"),
         ("nn.tanh(output) if", "0.9 * nn.tanh(output) if"),
     )
     copy = imported(edited_copy(TD3, "mine.py", *edits))
@@ -300,7 +300,7 @@ def test_what_cannot_be_exported_is_named():
     call(TD3, "--evaluate run --export out/stack.onnx --export-without-wrappers")
     assert len(metadata("out/stack.onnx")["observation_names"]) == 6
 
-    noisy = ("obs, args))\n\n\ndef updates_by", "obs, args)) + 1e-3 * np.random.normal()\n\n\ndef updates_by")
+    noisy = ("0.0, args))\n\n\ndef updates_by", "0.0, args)) + 1e-3 * np.random.normal()\n\n\ndef updates_by")
     assert "differs from the policy" in refusal(
         imported(edited_copy(TD3, "a.py", noisy)), "--evaluate run --export a.onnx --export-without-wrappers"
     )
