@@ -379,6 +379,7 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
         state = state._replace(value_limit=widen_limit(state.value_limit, batches, args))
     obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
     batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
+    # The limit keeps an overestimate from feeding on itself without end.
     limit = jnp.inf if state.value_limit is None else state.value_limit / reward_unit(state)
     key, noise_key = jax.random.split(state.key)
     noise = jax.random.normal(noise_key, batches.action.shape)

@@ -278,14 +278,16 @@ def text(entries: dict[str, Numbers]) -> str:
 
     python -m benchmarks
 
-That measures all of this on one machine, in about eight core-hours, and writes this page from
+That measures all of this on one machine, in an estimated eight core-hours, and writes this page from
 `benchmarks/results.jsonl`, which has each run's command. It goes on where it stopped, and takes names to run a part.
 `--again` measures anew, and `--help` says where the peers go.
 
 A training run has one core, and its minutes are CPU time, with start-up. A figure in bold is the median of the seeds in
-brackets, unless it is called a mean, and nothing was tuned on them. A lone figure is one seed's, and a dash
-is not measured. The machines are
-virtual, and their speed drifts by about a quarter."""
+brackets, unless it is called a mean, and nothing was tuned on them. A score of ours without brackets is one seed's, and
+a dash is not measured. The machines are virtual, and their speed drifts by about a quarter.
+
+Figures from commits 9107be1, 6d5e41d and 71e447c were taken before this command existed, with equivalent ones. The
+door's runs had the update after the envs' step, so their seeds now give other runs."""
     parts = (fast, frugal, speed, hybrid_sac, ppo, offline)
     return "\n\n".join([head, *(part(Raw(entries)) for part in parts)]) + "\n"
 
