@@ -44,6 +44,7 @@ PRESETS = {
         "hidden_sizes": (128, 128),
         "critic_activation": "silu",
         "n_step": 2,
+        "add_lag": True,
         "forfeit_steps": 400,
         "updates_per_step": 0.125,
         "exploration_noise": 0.2,
@@ -69,6 +70,7 @@ PRESETS = {
     },
 }
 OFTEN = 0.025  # the share of terminal states in the warm-up above which a body counts as one that topples
+LONGEST_LAG = 10  # steps that --add-lag looks ahead for an action's first effect
 RARE = 0.01  # the share of positive rewards below which a task counts as sparse
 FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
 
@@ -96,6 +98,7 @@ class Args(RunArgs):
     actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
+    add_lag: bool = False  # add to --n-step the steps that pass, in the warm-up, before an action shows
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
     action_penalty: flags.NonNegative = 0.0  # weight of the actor's squared output before tanh, in its loss
@@ -168,7 +171,8 @@ class State(NamedTuple):
     return_stats: tuple[Moments, np.ndarray] | None = None  # G's moments, and the largest |G|
     value_limit: jax.Array | None = None  # the largest |Q| that the rewards so far allow, in the env's unit
     drift: np.ndarray | None = None  # each env's warm-up action, before clipping
-    topples: np.ndarray | None = None  # whether the warm-up's episodes often reached a terminal state
+    topples: np.ndarray | None = None  # whether the warm-up's episodes ended in falls
+    lag: np.ndarray | None = None  # the steps that pass before an action shows in the observations
     log_alpha: jax.Array | None = None  # alpha weighs the entropy of a stochastic actor
 
 
@@ -191,6 +195,7 @@ def init_state(args: Args, env: Episodes) -> State:
         value_limit=jnp.zeros(()) if args.clip_target else None,
         drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
         topples=np.array(False) if args.forfeit_steps else None,
+        lag=np.array(0) if args.add_lag else None,
         log_alpha=jnp.log(jnp.float32(FIRST_ALPHA)) if args.stochastic else None,
     )
 
@@ -321,11 +326,38 @@ def warm_up(
     return state._replace(drift=drift), drift.clip(-1, 1)
 
 
-def count_falls(state: State, buffer: ReplayBuffer) -> State:
-    """Only a body that falls by itself pays --forfeit-steps. Any other task keeps its own rewards."""
-    if state.topples is None:
-        return state
-    return state._replace(topples=np.array(buffer["terminated"].sum() > OFTEN * len(buffer)))
+def body_topples(buffer: ReplayBuffer) -> bool:
+    """Whether episodes end in falls: often, at no fixed time, and on steps that pay less than others, unlike a goal."""
+    ends, age = buffer["terminated"] > 0, np.zeros(len(buffer))
+    for row in np.flatnonzero(buffer.successor[: len(buffer)] >= 0):
+        age[buffer.successor[row]] = age[row] + 1
+    return ends.mean() > OFTEN and np.ptp(age[ends]) > 0 and buffer["reward"][ends].mean() < buffer["reward"].mean()
+
+
+def sensor_lag(buffer: ReplayBuffer) -> int:
+    """The least k for which a random action at step t correlates with an observation's change at t + k, or else 0."""
+    first = rows = np.arange(len(buffer))
+    for lag in range(LONGEST_LAG + 1):
+        action, change = buffer["action"][first], buffer["next_obs"][rows] - buffer["obs"][rows]
+        products = (action - action.mean(0)).T @ (change - change.mean(0))
+        if np.any(abs(products) > 5 * len(rows) ** 0.5 * np.outer(action.std(0), change.std(0))):  # 5 standard errors
+            return lag
+        goes_on = buffer.successor[rows] >= 0
+        if not goes_on.any():
+            break
+        first, rows = first[goes_on], buffer.successor[rows][goes_on]
+    return 0
+
+
+def with_findings(state: State, buffer: ReplayBuffer) -> State:
+    """What the warm-up's random actions have shown of the env."""
+    if state.topples is not None and body_topples(buffer):
+        print("The warm-up's episodes end in falls, so --forfeit-steps applies.")
+        state = state._replace(topples=np.array(True))
+    if state.lag is not None and (lag := sensor_lag(buffer)):
+        print(f"The observations lag the actions by {lag}, which --add-lag adds to --n-step.")
+        state = state._replace(lag=np.array(lag))
+    return state
 
 
 def track_returns(state: State, steps: Steps, args: Args) -> State:
@@ -352,18 +384,19 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
-def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, forfeit: float = 0.0) -> Batch:
+def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, lag: int = 0, forfeit_steps: float = 0.0) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step - 1):
+    for _ in range(args.n_step + lag - 1):
         following = buffer.successor[last]
         goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
         last = np.where(goes_on, following, last)
         weight = np.where(goes_on, args.gamma * weight, weight)
         reward = np.where(goes_on, reward + weight * buffer["reward"][last], reward)
-    if forfeit:  # a fall loses the rest of its episode, of which the discount sees only 1 / (1 - gamma) steps
-        mean_reward = np.mean(batch.reward * (1 - batch.terminated))
-        reward = reward - weight * buffer["terminated"][last] * forfeit * mean_reward
+    if forfeit_steps:  # a fall loses the rest of its episode, of which the discount sees only 1 / (1 - gamma) steps
+        mean_reward = np.maximum(np.mean(batch.reward * (1 - batch.terminated)), 0)
+        fell = buffer["terminated"][last] * ((1 - args.gamma) * buffer["reward"][last] < mean_reward)  # not a goal
+        reward = reward - weight * fell * forfeit_steps * mean_reward
     # A discount acts as a chance of termination, so `td_target` needs no other change.
     terminated = 1 - weight * (1 - buffer["terminated"][last])
     return batch._replace(reward=reward, next_obs=buffer["next_obs"][last], terminated=terminated)
@@ -372,7 +405,7 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, forfeit: float = 
 # The update and the loop.
 
 
-@jit(on_host=("obs_moments", "returns", "return_stats", "drift", "topples"))
+@jit(on_host=("obs_moments", "returns", "return_stats", "drift", "topples", "lag"))
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     if state.value_limit is not None:
@@ -468,17 +501,21 @@ def train(args: Args) -> dict[str, Any]:
             if state.obs_moments is not None:
                 state = state._replace(obs_moments=observe(state.obs_moments, obs, buffer["obs"], envs.live))
 
+            if earlier <= args.learning_starts < step and len(buffer) and not args.init_from:
+                state = with_findings(state, buffer)
+
             # Act and learn. Both calls return at once, so the update runs while the envs step.
             if step <= args.learning_starts and not args.init_from:
-                state, chosen = warm_up(count_falls(state, buffer), buffer["reward"], rng, action_shape, args)
+                state, chosen = warm_up(state, buffer["reward"], rng, action_shape, args)
             else:
                 noise = rng.normal(0, 1 - args.noise_decay * progress, action_shape).astype(np.float32)
                 chosen = act(state.actor, state.obs_moments, obs, noise, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
-            forfeit = args.forfeit_steps * progress if state.topples else 0
+            lag, forfeit = int(state.lag or 0), args.forfeit_steps * progress if state.topples else 0
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
-                state, metrics = update(state, look_ahead(buffer, batches, args, forfeit), learning_rate, args)
+                batches = look_ahead(buffer, batches, args, lag, forfeit)
+                state, metrics = update(state, batches, learning_rate, args)
                 run.log(step, metrics, every=100)
 
             actions = np.asarray(chosen)

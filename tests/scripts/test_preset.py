@@ -189,19 +189,70 @@ def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
 
 
 @pytest.mark.parametrize(("env_id", "topples"), [("Hopper-v5", True), ("Ant-v5", False), ("Pendulum-v1", False)])
-def test_only_a_body_that_topples_in_the_warm_up_forfeits(env_id, topples):
-    call(TD3, "--preset fast --total-timesteps 5000 --eval-episodes 0 --run-dir run --env-id", env_id)
+def test_the_warm_up_finds_which_body_topples_and_that_none_lags(env_id, topples):
+    call(TD3, "--preset fast --total-timesteps 5016 --eval-episodes 0 --run-dir run --env-id", env_id)
     with np.load("run/checkpoint.npz") as saved:
-        assert saved["state/topples"] == topples
+        assert (saved["state/topples"], saved["state/lag"]) == (topples, 0)
 
 
-def test_only_a_terminal_state_forfeits_and_a_time_limit_does_not():
-    buffer, args = ReplayBuffer(6, Box(0, 1, (1,)), Box(-1, 1, (1,))), td3.Args(gamma=0.5, n_step=2)
-    for reward, fell, timed_out in [(2, 0, 0), (2, 0, 0), (100, 1, 0), (2, 0, 0), (3, 0, 0), (3, 0, 1)]:
-        steps = Steps(np.zeros((1, 1)), np.array([reward]), np.array([fell], bool), np.array([timed_out], bool), {})
-        buffer.add_steps(np.zeros((1, 1)), np.zeros((1, 1)), steps)
-    plain, charged = (td3.look_ahead(buffer, buffer.take(np.arange(6)), args, steps).reward for steps in (0, 10))
-    np.testing.assert_allclose(plain - charged, [0, 10, 20, 0, 0, 0])  # the mean reward is 2, without the last's 100
+def buffer_of(*episodes, timed_out=False):
+    """Each episode is its rewards. All end in a terminal state, unless the last timed out."""
+    buffer, nothing = ReplayBuffer(5000, Box(0, 1, (1,)), Box(-1, 1, (1,))), np.zeros((1, 1))
+    for rewards in episodes:
+        for step, reward in enumerate(rewards, 1):
+            ends, cut = np.array([step == len(rewards)]), timed_out and rewards is episodes[-1]
+            buffer.add_steps(nothing, nothing, Steps(nothing, np.array([reward]), ends & (not cut), ends & cut, {}))
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("episodes", "topples"),
+    [
+        pytest.param([[1, 1, 0], [1, 0]], True, id="falls"),
+        pytest.param([[1, 1, 10], [1, 10]], False, id="a prize at the goal"),
+        pytest.param([[1, -1, 1, 1], [1, 1]], False, id="progress towards a goal"),
+        pytest.param([[-1, -1, -1], [-1, -1]], False, id="a cost until the goal"),
+        pytest.param([[1, 1, 0], [1, 1, 0]], False, id="a fixed length"),
+        pytest.param([[1] * 60 + [0], [1] * 50 + [0]], False, id="rare falls"),
+    ],
+)
+def test_episodes_that_end_by_their_nature_are_no_falls(episodes, topples):
+    assert td3.body_topples(buffer_of(*episodes)) == topples
+
+
+@pytest.mark.parametrize(
+    ("episodes", "charges"),
+    [
+        pytest.param([[2, 2, 1], [2, 3, 3]], [0, 10, 20, 0, 0, 0], id="a fall, and a time limit"),
+        pytest.param([[2, 2, 5], [2, 3, 3]], [0] * 6, id="an end that pays more than going on"),
+        pytest.param([[-2, -2, -9], [-2, -3, -3]], [0] * 6, id="a fall is never paid for"),
+    ],
+)
+def test_only_a_fall_forfeits(episodes, charges):
+    buffer, args = buffer_of(*episodes, timed_out=True), td3.Args(gamma=0.5, n_step=2)
+    plain, charged = (td3.look_ahead(buffer, buffer.take(np.arange(6)), args, 0, steps).reward for steps in (0, 10))
+    np.testing.assert_allclose(plain - charged, charges)  # the mean reward is 2, without the terminal one
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("delay", "found"), [(0, 0), (1, 1), (4, 4), (10, 10), (30, 0)])
+def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed):
+    rng, buffer = np.random.default_rng(seed), ReplayBuffer(4000, Box(-9, 9, (2,)), Box(-1, 1, (2,)))
+    for _ in range(5):
+        actions = rng.uniform(-1, 1, (100, 8, 2))  # (steps, envs, size)
+        level = np.concatenate([np.zeros((delay + 1, 8)), actions[..., 1].cumsum(0)])[:101]
+        obs = np.stack([np.ones((101, 8)), level + rng.normal(size=level.shape)], axis=-1)
+        for t in range(100):
+            buffer.add_steps(
+                obs[t], actions[t], Steps(obs[t + 1], np.zeros(8), np.zeros(8, bool), np.full(8, t == 99), {})
+            )
+    assert td3.sensor_lag(buffer) == found
+
+
+def test_a_lag_lengthens_the_targets_sum():
+    buffer = buffer_of([1, 1, 1, 1, 1])
+    batch = td3.look_ahead(buffer, buffer.take(np.arange(1)), td3.Args(gamma=0.5, n_step=2), lag=2)
+    assert batch.reward == 1 + 0.5 + 0.25 + 0.125
 
 
 def test_the_preset_goes_on_with_one_env_where_a_second_cannot_be_built(capsys):
