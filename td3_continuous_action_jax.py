@@ -13,7 +13,7 @@ Those steps therefore wait and run with the actor's, as one compiled call.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -62,17 +62,13 @@ PRESETS = {
         "learning_rate": 3e-3,
         "anneal_lr": True,
         "normalize_obs": True,
-        "normalize_reward": True,
-        "normalize_layers": True,
-        "stochastic": True,
         "n_step": 3,
-        "average_critics": True,
+        "xqc": True,
     },
 }
 OFTEN = 0.025  # the share of terminal states in the warm-up above which a body counts as one that topples
 LONGEST_LAG = 10  # steps that --add-lag looks ahead for an action's first effect
 RARE = 0.01  # the share of positive rewards below which a task counts as sparse
-FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +103,8 @@ class Args(RunArgs):
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
     forfeit_steps: flags.NonNegative = 0.0  # if the body topples, a fall also costs up to so many steps' mean reward
-    stochastic: flags.Shapes[bool] = False  # as in SAC, the actor learns its own noise, for exploration and the target
-    target_entropy: flags.Finite = -0.5  # with --stochastic, the entropy to keep, in nats for each action dimension
-    normalize_layers: flags.Shapes[bool] = False  # BatchNorm critics with no targets, and weights of a fixed length
+    xqc: flags.Shapes[bool] = False  # replace TD3's networks and update with XQC's, which always normalise rewards
+    target_entropy: flags.Finite = -0.5  # with --xqc, the entropy to keep, in nats for each action dimension
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
 
 
@@ -125,20 +120,19 @@ def build_env(args: Args, render_mode: str | None = None) -> Episodes:
     return make_env(args.env_id, args.seed, args.env_kwargs, render_mode, wrappers=args.wrappers)
 
 
-def mlp(x: jax.Array, sizes: tuple[int, ...], activation: Callable, norm: Callable | None = None) -> jax.Array:
+def mlp(x: jax.Array, sizes: tuple[int, ...], activation: Callable) -> jax.Array:
     for size in sizes[:-1]:
-        x = activation(norm()(nn.Dense(size, use_bias=False)(x)) if norm else nn.Dense(size)(x))
+        x = activation(nn.Dense(size)(x))
     return nn.Dense(sizes[-1])(x)
 
 
 class Actor(nn.Module):
-    outputs: int  # one for each action dimension, and with --stochastic as many more for their spreads
+    action_size: int
     args: Args
 
     @nn.compact
     def __call__(self, obs: jax.Array, squash: bool = True) -> jax.Array:
-        norm = nn.LayerNorm if self.args.normalize_layers else None
-        output = mlp(obs, (*(self.args.actor_sizes or self.args.hidden_sizes), self.outputs), nn.relu, norm)
+        output = mlp(obs, (*(self.args.actor_sizes or self.args.hidden_sizes), self.action_size), nn.relu)
         return nn.tanh(output) if squash else output
 
 
@@ -146,11 +140,9 @@ class Critic(nn.Module):
     args: Args
 
     @nn.compact
-    def __call__(self, obs: jax.Array, action: jax.Array, training: bool = False) -> jax.Array:
+    def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         x, activation = jnp.concatenate([obs, action], axis=-1), getattr(nn, self.args.critic_activation)
-        # Out of training, BatchNorm uses the last training batch's statistics.
-        norm = partial(nn.BatchNorm, not training, momentum=0) if self.args.normalize_layers else None
-        return mlp(x, (*self.args.hidden_sizes, 1), activation, norm).squeeze(-1)
+        return mlp(x, (*self.args.hidden_sizes, 1), activation).squeeze(-1)
 
 
 Params = Any  # a tree of arrays
@@ -173,14 +165,17 @@ class State(NamedTuple):
     drift: np.ndarray | None = None  # each env's warm-up action, before clipping
     topples: np.ndarray | None = None  # whether the warm-up's episodes ended in falls
     lag: np.ndarray | None = None  # the steps that pass before an action shows in the observations
-    log_alpha: jax.Array | None = None  # alpha weighs the entropy of a stochastic actor
+    log_alpha: jax.Array | None = None  # with --xqc, alpha weighs the entropy
 
 
 def init_state(args: Args, env: Episodes) -> State:
     key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
     obs, action = env.current_obs, env.action_space.sample()
-    actor = Actor(2 * action.size if args.stochastic else action.size, args).init(actor_key, obs)
-    critics = Critic(args).init(critic_keys[0], obs, action), Critic(args).init(critic_keys[1], obs, action)
+    if args.xqc:
+        actor, critics = init_xqc(obs.size, action.size, args)
+    else:
+        actor = Actor(action.size, args).init(actor_key, obs)
+        critics = Critic(args).init(critic_keys[0], obs, action), Critic(args).init(critic_keys[1], obs, action)
     return State(
         actor=actor,
         critics=critics,
@@ -190,13 +185,13 @@ def init_state(args: Args, env: Episodes) -> State:
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,
         obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
-        returns=np.zeros(args.num_envs) if args.normalize_reward else None,
-        return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward else None,
+        returns=np.zeros(args.num_envs) if args.normalize_reward or args.xqc else None,
+        return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward or args.xqc else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
         drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
         topples=np.array(False) if args.forfeit_steps else None,
         lag=np.array(0) if args.add_lag else None,
-        log_alpha=jnp.log(jnp.float32(FIRST_ALPHA)) if args.stochastic else None,
+        log_alpha=jnp.log(jnp.float32(FIRST_ALPHA)) if args.xqc else None,
     )
 
 
@@ -209,14 +204,10 @@ def q_value(critic: Params, obs: jax.Array, action: jax.Array, args: Args) -> An
     return Critic(args).apply(critic, obs, action)
 
 
-def smoothed_action(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
-    """a' = pi'(s') + clipped noise. `noise` is standard normal, and shaped like the actions."""
+def td_target(state: State, batch: Batch, noise: jax.Array, args: Args) -> jax.Array:
+    """y = r + gamma * min_i Q'_i(s', pi'(s') + clipped noise). `noise` is standard normal, and shaped like actions."""
     smoothing = jnp.clip(args.policy_noise * noise, -args.noise_clip, args.noise_clip)
-    return jnp.clip(policy_action(state.actor_target, batch.next_obs, args) + smoothing, -1, 1)
-
-
-def td_target(state: State, batch: Batch, next_action: jax.Array, args: Args) -> jax.Array:
-    """y = r + gamma * min_i Q'_i(s', a')."""
+    next_action = jnp.clip(policy_action(state.actor_target, batch.next_obs, args) + smoothing, -1, 1)
     next_q1, next_q2 = (q_value(target, batch.next_obs, next_action, args) for target in state.critic_targets)
     # A time limit is not a terminal state, so only `terminated` stops the bootstrap.
     return batch.reward + args.gamma * (1 - batch.terminated) * jnp.minimum(next_q1, next_q2)
@@ -226,14 +217,17 @@ def critic_loss(critics: Params, batch: Batch, target: jax.Array, args: Args) ->
     """The sum of both critics' mean squared errors. Values and `target` have shape (batch,)."""
     q1, q2 = (q_value(critic, batch.obs, batch.action, args) for critic in critics)
     loss1, loss2 = jnp.mean((q1 - target) ** 2), jnp.mean((q2 - target) ** 2)
-    metrics = {
+    return loss1 + loss2, critic_metrics(loss1, loss2, q1, q2)
+
+
+def critic_metrics(loss1: jax.Array, loss2: jax.Array, q1: jax.Array, q2: jax.Array) -> dict[str, jax.Array]:
+    return {
         "losses/qf1_loss": loss1,
         "losses/qf2_loss": loss2,
         "losses/qf1_values": q1.mean(),
         "losses/qf2_values": q2.mean(),
         "charts/mean_value": (q1.mean() + q2.mean()) / 2,
     }
-    return loss1 + loss2, metrics
 
 
 def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args, twin: Params = None) -> jax.Array:
@@ -246,71 +240,12 @@ def actor_loss(actor: Params, critic: Params, batch: Batch, args: Args, twin: Pa
     return -jnp.mean(value) + args.action_penalty * jnp.mean(output**2)
 
 
-def adam_step(
-    params: Params, grads: Params, optimizer: optax.OptState, rate: float, args: Args
-) -> tuple[Params, optax.OptState]:
-    momentum = 0.5 if args.normalize_layers else 0.9  # CrossQ's, since its targets move with each step
+def adam_step(params: Params, grads: Params, optimizer: Any, rate: float, momentum: float = 0.9) -> tuple[Params, Any]:
     updates, optimizer = optax.adam(rate, momentum).update(grads, optimizer, params)
-    params = optax.apply_updates(params, updates)
-    return with_unit_weights(params) if args.normalize_layers else params, optimizer
+    return optax.apply_updates(params, updates), optimizer
 
 
 # Extensions, which the presets turn on. The paper has none of them.
-
-
-def sample_action(actor: Params, obs: jax.Array, noise: Any, args: Args) -> tuple[jax.Array, jax.Array]:
-    """a = tanh(mean + std * noise), and log pi(a | s), as in SAC (Haarnoja et al., 2018)."""
-    mean, spread = jnp.split(policy_action(actor, obs, args, squash=False), 2, axis=-1)
-    log_std = -5 + 7 * nn.sigmoid(2 * spread + 1)  # within [-5, 2], and near 0 at first
-    x = mean + jnp.exp(log_std) * noise
-    log_slope = 2 * (jnp.log(2) - x - nn.softplus(-2 * x))  # log(1 - tanh(x)^2)
-    return nn.tanh(x), jnp.sum(jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope, axis=-1)
-
-
-def with_entropy(state: State, batch: Batch, noise: jax.Array, args: Args) -> tuple[Batch, jax.Array]:
-    """The batch, whose rewards gain the next state's -gamma alpha log pi(a' | s'), and that a'."""
-    assert state.log_alpha is not None
-    next_action, log_pi = sample_action(state.actor, batch.next_obs, noise, args)
-    bonus = -args.gamma * (1 - batch.terminated) * jnp.exp(state.log_alpha) * log_pi
-    return batch._replace(reward=batch.reward + bonus), next_action
-
-
-def soft_actor_loss(
-    actor: Params, critics: Params, obs: jax.Array, noise: jax.Array, log_alpha: jax.Array, args: Args
-) -> tuple[jax.Array, jax.Array]:
-    """alpha log pi(a | s) - Q(s, a), and the entropy for each action dimension."""
-    action, log_pi = sample_action(actor, obs, noise, args)
-    values = jnp.stack([q_value(critic, obs, action, args) for critic in critics[: 2 if args.average_critics else 1]])
-    return jnp.exp(log_alpha) * log_pi.mean() - values.mean(), -log_pi.mean() / action.shape[-1]
-
-
-def joint_critic_loss(
-    critics: Params, batch: Batch, next_action: jax.Array, limit: Any, args: Args
-) -> tuple[jax.Array, tuple[Params, dict]]:
-    """As in CrossQ (Bhatt et al., 2024), one pass over (s, a) and (s', a') gives both the values and their targets.
-
-    Beside the metrics, it returns the critics with that pass's BatchNorm statistics.
-    """
-    obs, action = jnp.concatenate([batch.obs, batch.next_obs]), jnp.concatenate([batch.action, next_action])
-    passes = [Critic(args).apply(critic, obs, action, training=True, mutable="batch_stats") for critic in critics]
-    q, next_q = jnp.split(jnp.stack([values for values, _ in passes]), 2, axis=1)  # each (2, batch)
-    target = batch.reward + (1 - batch.terminated) * args.gamma * jax.lax.stop_gradient(next_q.min(0))
-    losses = jnp.mean((q - jnp.clip(target, -limit, limit)) ** 2, axis=1)
-    metrics = {f"losses/qf{i + 1}_loss": losses[i] for i in range(2)} | {"charts/mean_value": q.mean()}
-    metrics |= {f"losses/qf{i + 1}_values": q[i].mean() for i in range(2)}
-    return losses.sum(), (tuple(critic | stats for critic, (_, stats) in zip(critics, passes, strict=True)), metrics)
-
-
-def with_unit_weights(params: Params) -> Params:
-    """A normalised unit's weights get length 1, or their growth would shrink the step size (Palenicek et al., 2025)."""
-
-    def is_normalized(layer: Any) -> bool:
-        return isinstance(layer, dict) and layer.keys() == {"kernel"}
-
-    def project(layer: Any) -> Any:
-        return {"kernel": layer["kernel"] / jnp.linalg.norm(layer["kernel"], axis=0)} if is_normalized(layer) else layer
-
-    return jax.tree.map(project, params, is_leaf=is_normalized)
 
 
 def warm_up(
@@ -331,7 +266,7 @@ def body_topples(buffer: ReplayBuffer) -> bool:
     ends, age = buffer["terminated"] > 0, np.zeros(len(buffer))
     for row in np.flatnonzero(buffer.successor[: len(buffer)] >= 0):
         age[buffer.successor[row]] = age[row] + 1
-    return ends.mean() > OFTEN and np.ptp(age[ends]) > 0 and buffer["reward"][ends].mean() < buffer["reward"].mean()
+    return bool(ends.mean() > OFTEN and np.ptp(age[ends]) and buffer["reward"][ends].mean() < buffer["reward"].mean())
 
 
 def sensor_lag(buffer: ReplayBuffer) -> int:
@@ -378,6 +313,11 @@ def reward_unit(state: State) -> jax.Array | float:
     return jnp.where(largest > 0, jnp.maximum(jnp.sqrt(moments.variance), largest / 4.5), 1)
 
 
+def standardized(state: State, batch: Batch) -> Batch:
+    obs, next_obs = normalize(state.obs_moments, batch.obs), normalize(state.obs_moments, batch.next_obs)
+    return batch._replace(obs=obs, next_obs=next_obs, reward=batch.reward / reward_unit(state))
+
+
 def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     """No true |Q| is above max |r| / (1 - gamma), over all rewards. A terminal state's reward counts only once."""
     horizon = 1 / jnp.maximum(1 - args.gamma * (1 - batch.terminated), 1e-6)  # finite even if gamma is 1
@@ -405,48 +345,34 @@ def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, lag: int = 0, for
 # The update and the loop.
 
 
-@jit(on_host=("obs_moments", "returns", "return_stats", "drift", "topples", "lag"))
+ON_HOST = ("obs_moments", "returns", "return_stats", "drift", "topples", "lag")
+
+
+@jit(on_host=ON_HOST)
 def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
     """One critic step for each of d stacked batches, then one step of the actor and the targets."""
     if state.value_limit is not None:
         state = state._replace(value_limit=widen_limit(state.value_limit, batches, args))
-    obs, next_obs = normalize(state.obs_moments, batches.obs), normalize(state.obs_moments, batches.next_obs)
-    batches = batches._replace(obs=obs, next_obs=next_obs, reward=batches.reward / reward_unit(state))
-    # The limit keeps an overestimate from feeding on itself without end.
-    limit = jnp.inf if state.value_limit is None else state.value_limit / reward_unit(state)
+    batches = standardized(state, batches)
     key, noise_key = jax.random.split(state.key)
-    noise = jax.random.normal(noise_key, batches.action.shape)
-    if args.stochastic:
-        batches, next_actions = with_entropy(state, batches, noise, args)
-    else:
-        next_actions = smoothed_action(state, batches, noise, args)
-    targets = jnp.clip(td_target(state, batches, next_actions, args), -limit, limit)  # (d, batch)
+    targets = td_target(state, batches, jax.random.normal(noise_key, batches.action.shape), args)  # (d, batch)
+    if state.value_limit is not None:  # this keeps an overestimate from feeding on itself without end
+        limit = state.value_limit / reward_unit(state)
+        targets = jnp.clip(targets, -limit, limit)
 
-    def critic_step(carry: tuple, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[tuple, dict]:
-        (critics, critic_optimizer), (batch, next_action, target) = carry, inputs
-        if args.normalize_layers:  # `target` goes unused, so the compiler drops it
-            gradient = jax.grad(joint_critic_loss, has_aux=True)
-            grads, (critics, metrics) = gradient(critics, batch, next_action, limit, args)
-        else:
-            grads, metrics = jax.grad(critic_loss, has_aux=True)(critics, batch, target, args)
-        return adam_step(critics, grads, critic_optimizer, learning_rate, args), metrics
+    def critic_step(carry: tuple, inputs: tuple[Batch, jax.Array]) -> tuple[tuple, dict]:
+        (critics, critic_optimizer), (batch, target) = carry, inputs
+        grads, metrics = jax.grad(critic_loss, has_aux=True)(critics, batch, target, args)
+        return adam_step(critics, grads, critic_optimizer, learning_rate), metrics
 
     carry = state.critics, state.critic_optimizer
-    (critics, critic_optimizer), metrics = jax.lax.scan(critic_step, carry, (batches, next_actions, targets))
+    (critics, critic_optimizer), metrics = jax.lax.scan(critic_step, carry, (batches, targets))
     last_batch, metrics = jax.tree.map(lambda stack: stack[-1], (batches, metrics))
     metrics["charts/mean_value"] *= reward_unit(state)
 
-    if state.log_alpha is None:
-        twin = critics[1] if args.average_critics else None
-        loss, grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args, twin)
-    else:
-        noise = jax.random.normal(jax.random.fold_in(noise_key, 1), last_batch.action.shape)
-        gradient = jax.value_and_grad(soft_actor_loss, has_aux=True)
-        (loss, entropy), grads = gradient(state.actor, critics, last_batch.obs, noise, state.log_alpha, args)
-        log_alpha = state.log_alpha + ALPHA_RATE * jnp.clip(4 * (args.target_entropy - entropy), -1, 1)
-        state = state._replace(log_alpha=log_alpha)
-        metrics |= {"losses/entropy": entropy, "losses/alpha": jnp.exp(log_alpha)}
-    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate, args)
+    twin = critics[1] if args.average_critics else None
+    loss, grads = jax.value_and_grad(actor_loss)(state.actor, critics[0], last_batch, args, twin)
+    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate)
 
     state = state._replace(
         actor=actor,
@@ -463,8 +389,8 @@ def update(state: State, batches: Batch, learning_rate: float, args: Args) -> tu
 @jit()
 def act(actor: Params, obs_moments: Moments | None, obs: np.ndarray, noise: Any, args: Args) -> jax.Array:
     """`noise` is normal, in units of the usual exploration, or 0 for the greedy action."""
-    if args.stochastic:
-        return sample_action(actor, normalize(obs_moments, obs), noise, args)[0]
+    if args.xqc:
+        return sample_action(actor, normalize(obs_moments, obs), noise)[0]
     return jnp.clip(policy_action(actor, normalize(obs_moments, obs), args) + args.exploration_noise * noise, -1, 1)
 
 
@@ -515,7 +441,7 @@ def train(args: Args) -> dict[str, Any]:
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
                 batches = look_ahead(buffer, batches, args, lag, forfeit)
-                state, metrics = update(state, batches, learning_rate, args)
+                state, metrics = (xqc_update if args.xqc else update)(state, batches, learning_rate, args)
                 run.log(step, metrics, every=100)
 
             actions = np.asarray(chosen)
@@ -529,10 +455,121 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(state)
 
 
+# --xqc: the frugal preset's networks and update, after XQC (Palenicek et al., 2025). TD3 needs nothing of this part.
+
+BINS = np.linspace(-5, 5, 32, dtype=np.float32)  # the values that a critic weighs, in the rewards' unit
+FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
+ENTROPY_BAND = 0.25  # within so many nats of the target, alpha slows down
+
+
+def init_xqc(obs_size: int, action_size: int, args: Args) -> tuple[Params, tuple[Params, Params]]:
+    rng = np.random.default_rng([args.seed, 1])
+
+    def layers(*sizes: int, last_scale: float = 1) -> Params:
+        *weights, last = (rng.normal(0, rows**-0.5, (rows, columns)) for rows, columns in pairwise(sizes))
+        hidden = [{"weight": each, "gain": np.ones(each.shape[1]), "bias": np.zeros(each.shape[1])} for each in weights]
+        return jax.tree.map(jnp.float32, {"hidden": hidden, "weight": last_scale * last, "bias": np.zeros(sizes[-1])})
+
+    critic_sizes = obs_size + action_size, *args.hidden_sizes, len(BINS)
+    actor = layers(obs_size, *(args.actor_sizes or args.hidden_sizes), 2 * action_size, last_scale=0.1)
+    return actor, (layers(*critic_sizes), layers(*critic_sizes))
+
+
+def sample_action(actor: Params, obs: jax.Array, noise: Any) -> tuple[jax.Array, jax.Array]:
+    """a = tanh(mean + std * noise), and log pi(a | s), as in SAC (Haarnoja et al., 2018)."""
+    x = obs
+    for layer in actor["hidden"]:  # with LayerNorm
+        x = nn.relu(jax.nn.standardize(x @ layer["weight"]) * layer["gain"] + layer["bias"])
+    mean, spread = jnp.split(x @ actor["weight"] + actor["bias"], 2, axis=-1)
+    log_std = -5 + 7 * nn.sigmoid(2 * spread + 1)  # within [-5, 2], and near 0 at first
+    x = mean + jnp.exp(log_std) * noise
+    log_slope = 2 * (jnp.log(2) - x - nn.softplus(-2 * x))  # log(1 - tanh(x)^2)
+    return nn.tanh(x), jnp.sum(jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope, axis=-1)
+
+
+def value_logits(critic: Params, obs: jax.Array, action: jax.Array, stats: Any = None) -> tuple[jax.Array, list]:
+    """Logits over BINS, and the mean and variance that each layer's BatchNorm used: `stats`, or else this batch's."""
+    x, used = jnp.concatenate([obs, action], axis=-1), []
+    shares = jnp.full(len(x), 1 / len(x))  # on a CPU, this product is far quicker than a mean over rows
+    for depth, layer in enumerate(critic["hidden"]):
+        x = x @ layer["weight"]
+        mean, variance = stats[depth] if stats else (shares @ x, shares @ (x - shares @ x) ** 2)
+        used.append((mean, variance))
+        x = nn.relu((x - mean) * (jax.lax.rsqrt(variance + 1e-5) * layer["gain"]) + layer["bias"])
+    return x @ critic["weight"] + critic["bias"], used
+
+
+def xqc_critic_loss(
+    critics: Params, batch: Batch, next_action: jax.Array, bonus: jax.Array, args: Args
+) -> tuple[jax.Array, tuple[list, dict]]:
+    """The cross-entropy with a narrow Gaussian (Imani and White, 2018) about y = r + gamma (min_i Q_i(s', a') + bonus).
+
+    As in CrossQ (Bhatt et al., 2024), one pass over (s, a) and (s', a') gives both the values and their targets.
+    """
+    obs, action = jnp.concatenate([batch.obs, batch.next_obs]), jnp.concatenate([batch.action, next_action])
+    logits, stats = zip(*(value_logits(critic, obs, action) for critic in critics), strict=True)
+    (q1, next_q1), (q2, next_q2) = (jnp.split(nn.softmax(each) @ BINS, 2) for each in logits)
+    target = batch.reward + (1 - batch.terminated) * args.gamma * (jnp.minimum(next_q1, next_q2) + bonus)
+    distance = (jnp.clip(jax.lax.stop_gradient(target), BINS[0], BINS[-1])[:, None] - BINS) / (BINS[1] - BINS[0])
+    chances = nn.softmax(-0.5 * (distance / 0.75) ** 2)  # (batch, bins)
+    loss1, loss2 = (optax.softmax_cross_entropy(each[: len(target)], chances).mean() for each in logits)
+    return loss1 + loss2, (list(stats), critic_metrics(loss1, loss2, q1, q2))
+
+
+def xqc_actor_loss(
+    actor: Params, critics: Params, stats: list, obs: jax.Array, noise: jax.Array, alpha: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """alpha log pi(a | s) - (Q_1 + Q_2) / 2, and the entropy for each action dimension."""
+    action, log_pi = sample_action(actor, obs, noise)
+    q1, q2 = (nn.softmax(value_logits(critics[i], obs, action, stats[i])[0]) @ BINS for i in range(2))
+    return jnp.mean(alpha * log_pi - (q1 + q2) / 2), -log_pi.mean() / action.shape[-1]
+
+
+def with_unit_weights(network: Params) -> Params:
+    """Each normalised unit's weights get length 1, or their growth would shrink the step size."""
+    hidden = [each | {"weight": each["weight"] / jnp.linalg.norm(each["weight"], axis=0)} for each in network["hidden"]]
+    return network | {"hidden": hidden}
+
+
+@jit(on_host=ON_HOST)
+def xqc_update(state: State, batches: Batch, learning_rate: float, args: Args) -> tuple[State, dict[str, jax.Array]]:
+    """One critic step for each of d stacked batches, then one step of the actor and of alpha. There are no targets."""
+    assert state.log_alpha is not None
+    batches, alpha = standardized(state, batches), jnp.exp(state.log_alpha)
+    key, noise_key = jax.random.split(state.key)
+    noise = jax.random.normal(noise_key, (args.policy_frequency + 1, *batches.action.shape[1:]))
+    next_actions, next_log_pi = sample_action(state.actor, batches.next_obs, noise[1:])
+
+    def critic_step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
+        critics, critic_optimizer = carry
+        grads, seen = jax.grad(xqc_critic_loss, has_aux=True)(critics, *inputs, args)
+        critics, critic_optimizer = adam_step(critics, grads, critic_optimizer, learning_rate, momentum=0.5)
+        return (tuple(map(with_unit_weights, critics)), critic_optimizer), seen
+
+    carry, inputs = (state.critics, state.critic_optimizer), (batches, next_actions, -alpha * next_log_pi)
+    (critics, critic_optimizer), seen = jax.lax.scan(critic_step, carry, inputs, unroll=2)
+    obs, (stats, metrics) = jax.tree.map(lambda stack: stack[-1], (batches.obs, seen))
+    metrics["charts/mean_value"] *= reward_unit(state)
+
+    gradient = jax.value_and_grad(xqc_actor_loss, has_aux=True)
+    (loss, entropy), grads = gradient(state.actor, critics, stats, obs, noise[0], alpha)
+    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate, momentum=0.5)
+    shortfall = jnp.clip((args.target_entropy - entropy) / ENTROPY_BAND, -1, 1)
+
+    return state._replace(
+        critics=critics,
+        actor=with_unit_weights(actor),
+        critic_optimizer=critic_optimizer,
+        actor_optimizer=actor_optimizer,
+        log_alpha=state.log_alpha + ALPHA_RATE * shortfall,
+        key=key,
+    ), metrics | {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
+
+
 def networks_for_cleanrl(args: Args) -> tuple[str, ...]:
     """CleanRL's evaluation plays a model that has its own networks and no normaliser."""
     is_cleanrls = args.hidden_sizes == (256, 256) and args.critic_activation == "relu" and not args.normalize_obs
-    is_cleanrls = is_cleanrls and not (args.actor_sizes or args.stochastic or args.normalize_layers)
+    is_cleanrls = is_cleanrls and not (args.actor_sizes or args.xqc)
     return ("actor", "critics/0", "critics/1") if is_cleanrls else ()
 
 

@@ -17,8 +17,7 @@ RACE_MINUTES, CROSSQ_MINUTES = 3, 4.5
 ABLATION_STEPS = 12_000
 UNDONE = {  # each of the frugal preset's parts, put back to the default
     "nothing": "",
-    "layers": "--no-normalize-layers",
-    "stochastic": "--no-stochastic",
+    "xqc": "--no-xqc --normalize-reward",
     "rate": "--learning-rate 3e-4",
 }
 PEERS = {  # how to fill each folder of --peers
@@ -55,7 +54,7 @@ def td3_returns() -> dict[str, Job]:
     for seed in SEEDS:
         task = f"--env-id MountainCarContinuous-v0 --total-timesteps 100000 --seed {seed}"
         jobs[f"sparse/{seed}"] = Job(f"{TD3} --preset fast {task}")
-    for seed, env in product(SEEDS[:3], WALKERS + BODIES):
+    for seed, env in product(SEEDS[1:4], WALKERS + BODIES):
         jobs[f"frugal/{env}/{seed}"] = Job(f"{TD3} --preset frugal --env-id {env} --seed {seed}")
     for env in WALKERS[::2]:
         task = f"--cpu-minutes {CROSSQ_MINUTES} --env-id {env} --seed {SEEDS[0]}"

@@ -61,7 +61,7 @@ class ReplayBuffer:
         shapes: dict[str, Any] = dict(obs=obs, action=action, reward=(), next_obs=obs, terminated=(), **extra or {})
         check_memory(capacity, 4 * sum(map(math.prod, shapes.values())))
         self.columns = {name: np.zeros((capacity, *shape), np.float32) for name, shape in shapes.items()}
-        self.successor = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
+        self.successor: np.ndarray = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
         self.capacity = capacity
         self.added = 0
         self.open_rows = np.array([-1])  # each env's newest row, counted over all ever added, if its episode goes on

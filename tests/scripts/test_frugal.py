@@ -1,4 +1,4 @@
-"""`--preset frugal`: the stochastic actor and the normalised layers, against PyTorch's, and whole runs."""
+"""`--preset frugal`: its actor and its critics, against PyTorch's, and whole runs."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from driving import SHORT, TD3, call, last_json, outcome, refusal, results
 import td3_continuous_action_jax as td3
 from utils.buffer import Batch
 
-PLAIN = {"normalize_obs": False, "normalize_reward": False, "hidden_sizes": (6,), "actor_sizes": (5,), "gamma": 0.9}
+PLAIN = {"normalize_obs": False, "hidden_sizes": (6,), "actor_sizes": (5,), "gamma": 0.9}
 ARGS = td3.Args(preset="frugal", env_id="Hopper-v5", **PLAIN)
 
 
@@ -23,68 +23,87 @@ def transitions(*shape, seed=0):
     return Batch(*rows, rng.integers(2, size=shape).astype("f"))
 
 
-def test_an_actions_density_is_a_squashed_gaussians(state):
-    from torch import distributions, tensor
-
-    obs, noise, *_ = transitions(20)
-    mean, spread = np.split(np.array(td3.policy_action(state.actor, obs, ARGS, squash=False), float), 2, axis=-1)
-    std = np.exp(-5 + 7 / (1 + np.exp(-2 * spread - 1)))
-    noise = noise / np.maximum(std, 1).astype("f")  # where tanh is not yet 1
-    action, log_pi = td3.sample_action(state.actor, obs, noise, ARGS)
-    normal = distributions.Normal(tensor(mean), tensor(std))
-    squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
-    np.testing.assert_allclose(action, np.tanh(mean + std * noise), atol=1e-5)
-    np.testing.assert_allclose(log_pi, squashed.log_prob(tensor(np.tanh(mean + std * noise))).sum(-1), atol=1e-3)
-
-
-def test_the_entropy_joins_only_rewards_that_have_a_next_state(state):
-    batch, noise = transitions(20), transitions(20, seed=1).action
-    soft, next_action = td3.with_entropy(state._replace(log_alpha=np.log(0.5)), batch, noise, ARGS)
-    action, log_pi = td3.sample_action(state.actor, batch.next_obs, noise, ARGS)
-    np.testing.assert_array_equal(next_action, action)
-    np.testing.assert_allclose(soft.reward - batch.reward, np.where(batch.terminated, 0, -0.45 * log_pi), atol=1e-5)
-
-
-def test_the_joint_loss_its_gradient_and_its_statistics_are_pytorchs(state):
+def tensors(tree):
     import torch
 
-    batch, next_action = transitions(16), transitions(16, seed=1).action
-    gradient = jax.value_and_grad(td3.joint_critic_loss, has_aux=True)
-    (loss, (critics, _)), grads = gradient(state.critics, batch, next_action, 1.5, ARGS)
+    return jax.tree.map(lambda leaf: torch.tensor(np.array(leaf), requires_grad=True), tree)
 
-    x = torch.tensor(np.block([[batch.obs, batch.action], [batch.next_obs, next_action]]))
-    kernels, values = [], []
-    for critic in state.critics:
-        first, last = (torch.tensor(np.array(critic["params"][f"Dense_{i}"]["kernel"])) for i in range(2))
-        kernels.append(first.requires_grad_())
-        values.append((torch.nn.BatchNorm1d(6)(x @ first).relu() @ last)[:, 0])
-    future = 0.9 * torch.tensor(1 - batch.terminated) * torch.minimum(*values)[16:].detach()
-    target = (torch.tensor(batch.reward) + future).clamp(-1.5, 1.5)
-    expected = sum((value[:16] - target).square().mean() for value in values)
+
+def through(network, x, norm):
+    (layer,) = network["hidden"]
+    return (norm(x @ layer["weight"]) * layer["gain"] + layer["bias"]).relu() @ network["weight"] + network["bias"]
+
+
+def test_an_actions_density_is_a_squashed_gaussians(state):
+    import torch
+    from torch import distributions
+
+    obs, noise, *_ = transitions(20)
+    mean, spread = (
+        through(tensors(state.actor), torch.tensor(obs), torch.nn.LayerNorm(5)).detach().double().chunk(2, -1)
+    )
+    std = (-5 + 7 * (2 * spread + 1).sigmoid()).exp()
+    noise = noise / np.maximum(std.numpy(), 1).astype("f")  # where tanh is not yet 1
+    action, log_pi = td3.sample_action(state.actor, obs, noise)
+    squashed = distributions.TransformedDistribution(distributions.Normal(mean, std), distributions.TanhTransform())
+    expected = (mean + std * torch.tensor(noise)).tanh()
+    np.testing.assert_allclose(action, expected, atol=1e-4)
+    np.testing.assert_allclose(log_pi, squashed.log_prob(expected).sum(-1), atol=1e-3)
+
+
+def test_the_critics_loss_its_gradient_and_its_statistics_are_pytorchs(state):
+    import torch
+
+    batch, (_, next_action, bonus, *_) = transitions(16), transitions(16, seed=1)
+    gradient = jax.value_and_grad(td3.xqc_critic_loss, has_aux=True)
+    (loss, (stats, _)), grads = gradient(state.critics, batch, next_action, bonus, ARGS)
+
+    x, bins = torch.tensor(np.block([[batch.obs, batch.action], [batch.next_obs, next_action]])), torch.tensor(td3.BINS)
+    critics = tensors(state.critics)
+    logits = [through(critic, x, torch.nn.BatchNorm1d(6)) for critic in critics]
+    next_value = torch.minimum(*(each[16:].softmax(-1) @ bins for each in logits)).detach().numpy()
+    target = torch.tensor(batch.reward + 0.9 * (1 - batch.terminated) * (next_value + bonus))
+    chances = torch.distributions.Normal(target[:, None], 0.75 * 10 / 31).log_prob(bins).softmax(-1)
+    np.testing.assert_allclose(chances @ bins, target, atol=1e-3)  # the bins lose nothing of the mean
+    expected = sum(torch.nn.functional.cross_entropy(each[:16], chances) for each in logits)
     expected.backward()
 
     assert loss == pytest.approx(expected.item(), rel=1e-4)
-    for critic, grad, kernel, value in zip(critics, grads, kernels, values, strict=True):
-        np.testing.assert_allclose(grad["params"]["Dense_0"]["kernel"], kernel.grad, atol=1e-4)
-        np.testing.assert_allclose(td3.q_value(critic, batch.obs, batch.action, ARGS), value[:16].detach(), atol=1e-4)
+    jax.tree.map(lambda ours, leaf: np.testing.assert_allclose(ours, leaf.grad, atol=1e-4), grads, critics)
+    for critic, used, each in zip(state.critics, stats, logits, strict=True):
+        again, _ = td3.value_logits(critic, batch.obs[:3], batch.action[:3], used)
+        np.testing.assert_allclose(again, each[:3].detach(), atol=1e-4)
+
+
+def test_the_critics_learn_a_loops_value_with_its_entropy_in_the_envs_unit(state):
+    """Each step pays 20, and goes on with a chance of a half: Q = (20 + 0.45 alpha H) / 0.55, where alpha is in tens."""
+    args = td3.Args(preset="frugal", env_id="Hopper-v5", target_entropy=0.68, **PLAIN)  # nearly uniform
+    state = state._replace(return_stats=(state.return_stats[0], np.array(45.0)), log_alpha=np.log(np.float32(0.5)))
+    for seed in range(600):
+        batch = transitions(2, 64, seed=seed)
+        batch = batch._replace(action=np.tanh(batch.action), reward=np.full((2, 64), 20, "f"))
+        batch = batch._replace(terminated=np.full((2, 64), 0.5, "f"))
+        state, metrics = td3.xqc_update(state, batch, 0.03 * (1 - seed / 600), args)
+        state = state._replace(log_alpha=np.log(np.float32(0.5)))
+    assert metrics["charts/mean_value"] == pytest.approx((20 + 0.45 * 5 * 3 * 0.68) / 0.55, rel=0.03)
 
 
 def test_an_update_leaves_only_normalised_units_weights_at_length_1(state):
-    state, _ = td3.update(state, transitions(2, 16), 0.1, ARGS)
+    state, _ = td3.xqc_update(state, transitions(2, 16), 0.1, ARGS)
     for network in (state.actor, *state.critics):
-        first, last = (np.linalg.norm(network["params"][f"Dense_{i}"]["kernel"], axis=0) for i in range(2))
+        first, last = (np.linalg.norm(layer["weight"], axis=0) for layer in (*network["hidden"], network))
         assert first == pytest.approx(1, abs=1e-5) and last != pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize(("target", "direction"), [(5, 1), (-50, -1)])
 def test_alpha_rises_while_the_entropy_is_below_its_target(state, target, direction):
     args = td3.Args(preset="frugal", env_id="Hopper-v5", target_entropy=target, **PLAIN)
-    after, _ = td3.update(state, transitions(2, 16), 1e-3, args)
+    after, _ = td3.xqc_update(state, transitions(2, 16), 1e-3, args)
     assert after.log_alpha - state.log_alpha == pytest.approx(direction * td3.ALPHA_RATE, rel=1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "--no-stochastic", "--no-normalize-layers"])
+@pytest.mark.parametrize("flags", ["", "--no-xqc"])
 def test_a_run_resumes_exactly_and_its_model_plays_and_exports(flags, capsys):
     flags = SHORT[TD3], "--preset frugal --no-anneal-lr --hidden-sizes 8 --actor-sizes 4 4 4", flags
     call(TD3, *flags, "--run-dir unbroken")
