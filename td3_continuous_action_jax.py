@@ -64,6 +64,7 @@ PRESETS = {
         "normalize_obs": True,
         "n_step": 3,
         "xqc": True,
+        "checkpoint_frequency": 5000,
     },
 }
 OFTEN = 0.025  # the share of terminal states in the warm-up above which a body counts as one that topples
@@ -104,7 +105,7 @@ class Args(RunArgs):
     warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
     forfeit_steps: flags.NonNegative = 0.0  # if the body topples, a fall also costs up to so many steps' mean reward
     xqc: flags.Shapes[bool] = False  # replace TD3's networks and update with XQC's, which always normalise rewards
-    target_entropy: flags.Finite = -0.5  # with --xqc, the entropy to keep, in nats for each action dimension
+    target_entropy: flags.Finite = -0.5  # with --xqc, the entropy to keep, in nats an action dimension; at most ln 2
     exp_name: str = Path(__file__).stem  # names the run's folder and its model file
 
 
@@ -263,6 +264,8 @@ def warm_up(
 
 def body_topples(buffer: ReplayBuffer) -> bool:
     """Whether episodes end in falls: often, at no fixed time, and on steps that pay less than others, unlike a goal."""
+    if buffer.added > len(buffer):  # overwritten rows would hide the episodes' lengths
+        return False
     ends, age = buffer["terminated"] > 0, np.zeros(len(buffer))
     for row in np.flatnonzero(buffer.successor[: len(buffer)] >= 0):
         age[buffer.successor[row]] = age[row] + 1
@@ -271,16 +274,19 @@ def body_topples(buffer: ReplayBuffer) -> bool:
 
 def sensor_lag(buffer: ReplayBuffer) -> int:
     """The least k for which a random action at step t correlates with an observation's change at t + k, or else 0."""
-    first = rows = np.arange(len(buffer))
+    earlier = np.flatnonzero(buffer.successor[: len(buffer)] >= 0)
+    rows, before = buffer.successor[earlier], buffer["action"][earlier]
+    # Only what the action before does not predict is new, since --warm-up-memory correlates them.
+    news = buffer["action"][rows] - before @ np.linalg.lstsq(before, buffer["action"][rows])[0]
     for lag in range(LONGEST_LAG + 1):
-        action, change = buffer["action"][first], buffer["next_obs"][rows] - buffer["obs"][rows]
-        products = (action - action.mean(0)).T @ (change - change.mean(0))
-        if np.any(abs(products) > 5 * len(rows) ** 0.5 * np.outer(action.std(0), change.std(0))):  # 5 standard errors
+        if not len(rows):
+            break
+        change = buffer["next_obs"][rows] - buffer["obs"][rows]
+        products = (news - news.mean(0)).T @ (change - change.mean(0))
+        if np.any(abs(products) > 5 * len(rows) ** 0.5 * np.outer(news.std(0), change.std(0))):  # 5 standard errors
             return lag
         goes_on = buffer.successor[rows] >= 0
-        if not goes_on.any():
-            break
-        first, rows = first[goes_on], buffer.successor[rows][goes_on]
+        news, rows = news[goes_on], buffer.successor[rows][goes_on]
     return 0
 
 
@@ -301,6 +307,8 @@ def track_returns(state: State, steps: Steps, args: Args) -> State:
         return state
     returns = args.gamma * state.returns + steps.reward
     moments, largest = state.return_stats
+    if args.xqc:  # its bins must also hold the value of going on past a time limit
+        largest = np.maximum(largest, abs(steps.reward * steps.truncated).max() / max(1 - args.gamma, 1e-3))
     stats = update_moments(moments, returns[steps.live]), np.maximum(largest, abs(returns).max())
     return state._replace(returns=np.where(steps.terminated | steps.truncated, 0, returns), return_stats=stats)
 
@@ -410,7 +418,7 @@ def train(args: Args) -> dict[str, Any]:
     args = AGENT.settled(args)
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
-    run = Run(args, AGENT, scheduled=args.anneal_lr or args.noise_decay > 0)
+    run = Run(args, AGENT, scheduled=args.anneal_lr or args.noise_decay > 0 or args.forfeit_steps > 0)
 
     with make_envs(args, build_env, one_will_do=True) as envs, run:
         args = envs.args  # with one env, if a preset's many cannot be built
@@ -471,13 +479,13 @@ def init_xqc(obs_size: int, action_size: int, args: Args) -> tuple[Params, tuple
         return jax.tree.map(jnp.float32, {"hidden": hidden, "weight": last_scale * last, "bias": np.zeros(sizes[-1])})
 
     critic_sizes = obs_size + action_size, *args.hidden_sizes, len(BINS)
-    actor = layers(obs_size, *(args.actor_sizes or args.hidden_sizes), 2 * action_size, last_scale=0.1)
+    actor = layers(obs_size + 1, *(args.actor_sizes or args.hidden_sizes), 2 * action_size, last_scale=0.1)
     return actor, (layers(*critic_sizes), layers(*critic_sizes))
 
 
 def sample_action(actor: Params, obs: jax.Array, noise: Any) -> tuple[jax.Array, jax.Array]:
     """a = tanh(mean + std * noise), and log pi(a | s), as in SAC (Haarnoja et al., 2018)."""
-    x = obs
+    x = jnp.concatenate([obs, jnp.ones_like(obs[..., :1])], axis=-1)  # without the 1, LayerNorm would hide obs's size
     for layer in actor["hidden"]:  # with LayerNorm
         x = nn.relu(jax.nn.standardize(x @ layer["weight"]) * layer["gain"] + layer["bias"])
     mean, spread = jnp.split(x @ actor["weight"] + actor["bias"], 2, axis=-1)
@@ -561,7 +569,7 @@ def xqc_update(state: State, batches: Batch, learning_rate: float, args: Args) -
         actor=with_unit_weights(actor),
         critic_optimizer=critic_optimizer,
         actor_optimizer=actor_optimizer,
-        log_alpha=state.log_alpha + ALPHA_RATE * shortfall,
+        log_alpha=jnp.clip(state.log_alpha + ALPHA_RATE * shortfall, -30, 0),  # even if the target is out of reach
         key=key,
     ), metrics | {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 

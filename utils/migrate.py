@@ -40,6 +40,7 @@ OFFLINE_RUN = OFFLINE_MODEL | {
     "track_obs": False,
 }
 CLEANRL_MODEL = {"hidden_sizes": [256, 256], "critic_activation": "relu", "normalize_reward": False}
+CLEANRL_MODEL |= {"actor_sizes": None, "xqc": False}
 RELEASED_SCRIPTS = {"1eb8ba48a5cc", "427b3ad32061", "ce1c6b06b160", "e85aeaab331c"}  # their checksums' starts
 RELEASED_SCRIPTS |= {"55fb413ba7b3", "0aa2ebcf8571", "ece49ae34dc9", "39ecb5efcf66"}
 OUR_ENVS = r"(Goal|Platform|Steering|HeatedTank|NoEnv|Probe\w+|BrittleStar\w+)(-v0)?"

@@ -7,6 +7,7 @@ from driving import SHORT, TD3, call, last_json, outcome, refusal, results
 
 import td3_continuous_action_jax as td3
 from utils.buffer import Batch
+from wrappers import Steps
 
 PLAIN = {"normalize_obs": False, "hidden_sizes": (6,), "actor_sizes": (5,), "gamma": 0.9}
 ARGS = td3.Args(preset="frugal", env_id="Hopper-v5", **PLAIN)
@@ -51,6 +52,20 @@ def test_an_actions_density_is_a_squashed_gaussians(state):
     np.testing.assert_allclose(log_pi, squashed.log_prob(expected).sum(-1), atol=1e-3)
 
 
+def test_the_actor_sees_how_large_an_observation_is(state):
+    obs = transitions(20).obs
+    near, far = (td3.sample_action(state.actor, scale * obs, 0.0)[0] for scale in (0.3, 3))
+    assert abs(near - far).max() > 0.01
+
+
+@pytest.mark.parametrize("length", [5, 50])
+def test_the_bins_hold_a_steady_rewards_value_past_a_short_time_limit(state, length):
+    for step in range(1, length + 1):
+        ends = np.array([step == length])
+        state = td3.track_returns(state, Steps(None, np.array([3.0]), np.array([False]), ends, {}), ARGS)
+    assert 3 / (1 - 0.9) / td3.reward_unit(state) <= 4.5001
+
+
 def test_the_critics_loss_its_gradient_and_its_statistics_are_pytorchs(state):
     import torch
 
@@ -76,7 +91,7 @@ def test_the_critics_loss_its_gradient_and_its_statistics_are_pytorchs(state):
 
 
 def test_the_critics_learn_a_loops_value_with_its_entropy_in_the_envs_unit(state):
-    """Each step pays 20, and goes on with a chance of a half: Q = (20 + 0.45 alpha H) / 0.55, where alpha is in tens."""
+    """Each step pays 20, and half of them go on: Q = (20 + 0.45 alpha H) / 0.55, where alpha is in tens."""
     args = td3.Args(preset="frugal", env_id="Hopper-v5", target_entropy=0.68, **PLAIN)  # nearly uniform
     state = state._replace(return_stats=(state.return_stats[0], np.array(45.0)), log_alpha=np.log(np.float32(0.5)))
     for seed in range(600):

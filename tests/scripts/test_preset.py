@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from driving import AS_SHIPPED, SHORT, TD3, call, last_json, model_path, outcome, refusal, results, run, start, words
 from gymnasium.spaces import Box
+from scipy.signal import lfilter
 
 import ppo_brittle_star_jax as ppo
 import td3_continuous_action_jax as td3
@@ -234,14 +235,15 @@ def test_only_a_fall_forfeits(episodes, charges):
     np.testing.assert_allclose(plain - charged, charges)  # the mean reward is 2, without the terminal one
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "memory"), [(0, 0), (1, 0), (2, 0.95), (3, 0.95)])
 @pytest.mark.parametrize(("delay", "found"), [(0, 0), (1, 1), (4, 4), (10, 10), (30, 0)])
-def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed):
+def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed, memory):
     rng, buffer = np.random.default_rng(seed), ReplayBuffer(4000, Box(-9, 9, (2,)), Box(-1, 1, (2,)))
     for _ in range(5):
-        actions = rng.uniform(-1, 1, (100, 8, 2))  # (steps, envs, size)
+        drift = lfilter([(1 - memory**2) ** 0.5], [1, -memory], rng.normal(size=(100, 8, 2)), axis=0)
+        actions = drift.clip(-1, 1)  # (steps, envs, size)
         level = np.concatenate([np.zeros((delay + 1, 8)), actions[..., 1].cumsum(0)])[:101]
-        obs = np.stack([np.ones((101, 8)), level + rng.normal(size=level.shape)], axis=-1)
+        obs = np.stack([np.ones((101, 8)), level + 0.3 * rng.normal(size=level.shape)], axis=-1)
         for t in range(100):
             buffer.add_steps(
                 obs[t], actions[t], Steps(obs[t + 1], np.zeros(8), np.zeros(8, bool), np.full(8, t == 99), {})
