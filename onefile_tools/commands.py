@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from utils.errors import UserError
 
 PACKAGES = Path(__file__).parent.parent
+SCRIPTS = ("td3_continuous_action_jax.py", "hybrid_sac_goal.py", "ppo_brittle_star_jax.py", "td3_offline2online_jax.py")
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,9 +33,23 @@ def positive(text: str) -> int:
 
 
 def script_at(path: Path) -> Path:
+    """Outside a checkout, the bare name of one of the project's scripts means the installed one."""
+    if str(path) in SCRIPTS and not path.exists():
+        return PACKAGES / path
     if not (path.is_file() and os.access(path, os.R_OK)):
         raise UserError(f"there is no script at {path}, or it cannot be read")
     return path
+
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="onefile-rl-", ignore_cleanup_errors=True)
+
+
+def shared_compilations() -> dict[str, str]:
+    """Variables with which this command's runs reuse what JAX compiled for the first. That is half of a short run."""
+    ours = {"JAX_COMPILATION_CACHE_DIR": _scratch().name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    return {name: os.environ.get(name, value) for name, value in ours.items()}
 
 
 def start_script(

@@ -67,9 +67,7 @@ def run_script(script, flags, monkeypatch):
 
 def run_tool(tool, flags, monkeypatch):
     own, of_script = (flags[: flags.index("--")], flags[flags.index("--") :]) if "--" in flags else (flags, ["--"])
-    if tool == "rl-check":
-        flags = [*own, *of_script, "--hidden-sizes", "64", "64"]
-    elif "--sweep" in own:  # tests/utils/test_tuning.py runs whole sweeps
+    if "--sweep" in own:  # tests/utils/test_tuning.py runs whole sweeps
         from onefile_tools.launch import parse
 
         assert parse(flags)[0].sweep.exists()

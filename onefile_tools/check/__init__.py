@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onefile_tools.check.diagnosis import GAMMA, PROBES, WARM_UP, Observed, Row, diagnose
-from onefile_tools.commands import Parser, last_line, positive, script_at, start_script
+from onefile_tools.commands import Parser, last_line, positive, script_at, shared_compilations, start_script
 from utils.errors import UserError, one_line
 from utils.events import read_curve
 from utils.machine import usable_cores
@@ -32,6 +32,7 @@ SHORT_AND_PLAIN = {
     "--buffer-size": 10_000,
     "--learning-rate": 1e-3,
     "--tau": 0.05,
+    "--action-penalty": 1e-3,  # at this step size, a sound actor's tanh can go flat before its critic has learnt
     "--eval-episodes": 20,
     "--ent-coef": 0,
     "--alpha": 1e-6,
@@ -46,6 +47,7 @@ class Trainer:
 
     def __init__(self, script: Path, seconds: int) -> None:
         self.script, self.seconds = script_at(script).absolute(), seconds
+        self.variables = shared_compilations()
         self.free_cores: queue.Queue[int] = queue.Queue()
         for core in usable_cores():
             self.free_cores.put(core)
@@ -53,7 +55,7 @@ class Trainer:
     def run(self, flags: list[Any], scratch: str) -> tuple[int, str]:
         core = self.free_cores.get()
         output: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-        process = start_script([self.script, *flags], Path.cwd(), [core], cwd=scratch, **output)
+        process = start_script([self.script, *flags], Path.cwd(), [core], self.variables, cwd=scratch, **output)
         try:
             printed = process.communicate(timeout=self.seconds)[0]
         except subprocess.TimeoutExpired:

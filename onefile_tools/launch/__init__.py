@@ -77,7 +77,8 @@ def make_pool(options: Any) -> Pool:
 
 
 def launch_grid(options: Any, flags: list[str]) -> None:
-    source = script_at(options.script).read_bytes()
+    options.script = script_at(options.script)
+    source = options.script.read_bytes()
     jobs = plan(options.script, source, options.out, options.env_ids, options.seeds or [1], options.grid, flags)
     unfinished = [job for job in jobs if not job.finished]
     if options.dry_run:

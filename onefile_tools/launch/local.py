@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from onefile_tools.commands import shared_compilations
 from onefile_tools.launch.jobs import Job, say
 from utils.errors import writing
 from utils.machine import usable_cores, visible_gpus
@@ -103,7 +104,7 @@ class Local:
             except BlockingIOError:
                 return False
             if not (job.finished or seat.cancelled):
-                variables = {"CUDA_VISIBLE_DEVICES": seat.gpu} if seat.gpu else {}
+                variables = shared_compilations() | ({"CUDA_VISIBLE_DEVICES": seat.gpu} if seat.gpu else {})
                 # In a session of its own, it gets our one SIGTERM, and not the terminal's Ctrl-C as well.
                 seat.process = job.start(log, seat.cores, variables=variables, start_new_session=True)
                 with suppress(OSError):  # it only lets a later launcher stop the run

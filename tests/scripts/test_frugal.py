@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from driving import SHORT, TD3, call, last_json, outcome, refusal, results
+from driving import ROOT, SHORT, TD3, call, last_json, outcome, refusal, results
 
 import td3_continuous_action_jax as td3
 from utils.buffer import Batch
@@ -40,9 +40,8 @@ def test_an_actions_density_is_a_squashed_gaussians(state):
     from torch import distributions
 
     obs, noise, *_ = transitions(20)
-    mean, spread = (
-        through(tensors(state.actor), torch.tensor(obs), torch.nn.LayerNorm(5)).detach().double().chunk(2, -1)
-    )
+    x = torch.tensor(np.c_[obs, np.ones(20, "f")])
+    mean, spread = through(tensors(state.actor), x, torch.nn.LayerNorm(5)).detach().double().chunk(2, -1)
     std = (-5 + 7 * (2 * spread + 1).sigmoid()).exp()
     noise = noise / np.maximum(std.numpy(), 1).astype("f")  # where tanh is not yet 1
     action, log_pi = td3.sample_action(state.actor, obs, noise)
@@ -139,3 +138,9 @@ def test_learns_pendulum_in_fifty_episodes():
     flags = "--env-id Pendulum-v1 --total-timesteps 10000 --hidden-sizes 128 128"
     call(TD3, "--preset frugal --run-dir run", flags)
     assert results("run")["mean_return"] > -300
+
+
+def test_a_released_model_keeps_its_own_networks_under_the_preset():
+    model = ROOT / f"tests/data/release-1/runs/{TD3}"
+    args = td3.AGENT.parse(["--preset", "frugal", "--init-from", str(model)])
+    assert (args.xqc, args.actor_sizes) == (False, None)

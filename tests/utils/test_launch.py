@@ -14,6 +14,7 @@ import pytest
 import submitit  # noqa: F401  (its import closes logging's handlers, which under capsys would close pytest's own stream)
 from driving import ROOT, SHORT, TD3, call, edited_copy, outcome, refusal, wait_until, words
 
+from onefile_tools.commands import script_at
 from onefile_tools.launch.local import Local
 from utils.events import read_curve
 
@@ -248,3 +249,18 @@ def test_a_preempted_job_saves_requeues_and_continues_exactly(signalled):
     assert "resuming" in Path(f"{run_dir}.log").read_text()
     call(TD3, *LONG, "--env-id Pendulum-v1 --run-dir unbroken")
     assert outcome(run_dir) == outcome("unbroken")
+
+
+def test_the_projects_scripts_are_found_by_name_from_any_folder():
+    assert script_at(Path(f"{TD3}.py")) == ROOT / f"{TD3}.py"
+    Path(f"{TD3}.py").write_text("the user's own comes first")
+    assert script_at(Path(f"{TD3}.py")) == Path(f"{TD3}.py")
+
+
+def test_a_launchs_runs_share_one_cache_of_compiled_code_which_goes_with_it(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    Path("tiny.py").write_text(TINY)
+    command = [sys.executable, "-m", LAUNCH, *words("tiny.py --seeds 1 2 --out out")]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    first, second = (json.loads(file.read_text())["JAX_COMPILATION_CACHE_DIR"] for file in Path().rglob("variables"))
+    assert first == second and not Path(first).exists()
