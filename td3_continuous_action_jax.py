@@ -520,8 +520,8 @@ def xqc_critic_loss(
     target = batch.reward + (1 - batch.terminated) * args.gamma * (jnp.minimum(next_q1, next_q2) + bonus)
     distance = (jnp.clip(jax.lax.stop_gradient(target), BINS[0], BINS[-1])[:, None] - BINS) / (BINS[1] - BINS[0])
     chances = nn.softmax(-0.5 * (distance / 0.75) ** 2)  # (batch, bins)
-    loss1, loss2 = (optax.softmax_cross_entropy(each[: len(target)], chances).mean() for each in logits)
-    return loss1 + loss2, (list(stats), critic_metrics(loss1, loss2, q1, q2))
+    first, second = (optax.softmax_cross_entropy(each[: len(target)], chances).mean() for each in logits)
+    return first + second, (list(stats), critic_metrics(first, second, q1, q2))
 
 
 def xqc_actor_loss(

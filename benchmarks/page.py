@@ -118,7 +118,7 @@ preset.
 def frugal(raw: Raw) -> str:
     envs = WALKERS + BODIES
     returns = table(
-        ["Greedy return after 100,000 steps", *envs],
+        [f"Greedy return after 100,000 steps, {span(plan.SEEDS[1:4])}", *envs],
         ["`--preset frugal`", *(raw.each(f"frugal/{env}/*", "greedy") for env in envs)],
         ["Its minutes", *(number(raw.middle(f"frugal/{env}/*", "minutes"), ".1f") for env in envs)],
         [f"SBX's CrossQ after {plan.CROSSQ_MINUTES} minutes", *(raw.each(f"crossq/{env}", "greedy") for env in envs)],
@@ -278,7 +278,7 @@ def text(entries: dict[str, Numbers]) -> str:
 
     python -m benchmarks
 
-That measures all of this on one machine, in an estimated eight core-hours, and writes this page from
+That measures all of this on one machine, in an estimated nine core-hours, and writes this page from
 `benchmarks/results.jsonl`, which has each run's command. It goes on where it stopped, and takes names to run a part.
 `--again` measures anew, and `--help` says where the peers go.
 
@@ -286,8 +286,8 @@ A training run has one core, and its minutes are CPU time, with start-up. A figu
 brackets, unless it is called a mean, and nothing was tuned on them. A score of ours without brackets is one seed's, and
 a dash is not measured. The machines are virtual, and their speed drifts by about a quarter.
 
-Figures from commits 9107be1, 6d5e41d and 71e447c were taken before this command existed, with equivalent ones. The
-door's runs had the update after the envs' step, so their seeds now give other runs."""
+A seed repeats its run only at the commit named. Figures from commits 9107be1, 6d5e41d and 71e447c were taken with
+equivalent commands, outside this one."""
     parts = (fast, frugal, speed, hybrid_sac, ppo, offline)
     return "\n\n".join([head, *(part(Raw(entries)) for part in parts)]) + "\n"
 

@@ -257,7 +257,7 @@ def test_load_policy_takes_batches():
 @pytest.mark.slow
 def test_an_edited_copy_exports_a_file_that_plays_alone_to_the_same_return(capsys):
     edits = (
-        ("nn.relu, norm)", "nn.elu, norm)"),
+        (", nn.relu)", ", nn.elu)"),
         ("nn.tanh(output) if", "0.9 * nn.tanh(output) if"),
     )
     copy = imported(edited_copy(TD3, "mine.py", *edits))

@@ -226,7 +226,7 @@ def test_an_edited_script_resumes_only_if_it_plays_the_model_as_before(capsys):
     longer = "--resume --run-dir run --total-timesteps 200"
     narrow = edited_copy(TD3, "narrow.py", ("nn.Dense(size)", "nn.Dense(size // 4)"))
     assert "its shape is (256,) there and (64,) here" in refusal(imported(narrow), longer)
-    smooth = imported(edited_copy(TD3, "smooth.py", ("nn.relu", "nn.elu")))
+    smooth = imported(edited_copy(TD3, "smooth.py", (", nn.relu)", ", nn.elu)")))
     for flags in ("--evaluate run", longer):
         assert "does not play run as it was trained" in refusal(smooth, flags)
     call(imported(edited_copy(TD3, "quiet.py", ("every=100", "every=200"))), longer)

@@ -109,7 +109,7 @@ def test_a_flag_that_a_copy_adds_comes_back_with_the_model(capsys):
         ("from pathlib", "from enum import Enum\nfrom pathlib"),
         ("PRESETS = {", 'Activation = Enum("Activation", "relu tanh")\nPRESETS = {'),
         ("    n_step: ", "    actor_activation: Activation = Activation.relu\n    alpha: float = 0\n    n_step: "),
-        ("nn.relu, norm)", "getattr(nn, self.args.actor_activation.name), norm)"),
+        (", nn.relu)", ", getattr(nn, self.args.actor_activation.name))"),
     )
     call(mine := imported(script), DRIFT, "--actor-activation tanh --alpha 3 --run-dir run")
     shutil.copy(model_path("run"), "moved")
