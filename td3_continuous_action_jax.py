@@ -95,7 +95,7 @@ class Args(RunArgs):
     actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
-    add_lag: bool = False  # add to --n-step the steps that pass, in the warm-up, before an action shows
+    add_lag: bool = False  # add to --n-step twice the steps that pass, in the warm-up, before an action shows
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
     action_penalty: flags.NonNegative = 0.0  # weight of the actor's squared output before tanh, in its loss
@@ -296,7 +296,7 @@ def with_findings(state: State, buffer: ReplayBuffer) -> State:
         print("The warm-up's episodes end in falls, so --forfeit-steps applies.")
         state = state._replace(topples=np.array(True))
     if state.lag is not None and (lag := sensor_lag(buffer)):
-        print(f"The observations lag the actions by {lag}, which --add-lag adds to --n-step.")
+        print(f"The observations lag the actions by {lag}, so --add-lag adds twice that to --n-step.")
         state = state._replace(lag=np.array(lag))
     return state
 
@@ -335,7 +335,7 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
 def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, lag: int = 0, forfeit_steps: float = 0.0) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step + lag - 1):
+    for _ in range(args.n_step + 2 * lag - 1):  # an effect that starts after the lag needs as long again to build
         following = buffer.successor[last]
         goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
         last = np.where(goes_on, following, last)

@@ -253,7 +253,7 @@ def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed, memory):
 
 def test_a_lag_lengthens_the_targets_sum():
     buffer = buffer_of([1, 1, 1, 1, 1])
-    batch = td3.look_ahead(buffer, buffer.take(np.arange(1)), td3.Args(gamma=0.5, n_step=2), lag=2)
+    batch = td3.look_ahead(buffer, buffer.take(np.arange(1)), td3.Args(gamma=0.5, n_step=2), lag=1)
     assert batch.reward == 1 + 0.5 + 0.25 + 0.125
 
 
