@@ -57,12 +57,14 @@ PRESETS = {
     "frugal": {
         "total_timesteps": 100_000,
         "learning_starts": 2000,
+        "warm_up_reach": 0.4,
+        "hidden_sizes": (128, 128, 128),
         "actor_sizes": (128, 128),
         "batch_size": 128,
         "learning_rate": 3e-3,
         "anneal_lr": True,
         "normalize_obs": True,
-        "n_step": 3,
+        "n_step": 2,
         "xqc": True,
         "checkpoint_frequency": 5000,
     },
@@ -95,14 +97,15 @@ class Args(RunArgs):
     actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
-    add_lag: bool = False  # add to --n-step twice the steps that pass, in the warm-up, before an action shows
+    add_lag: bool = False  # count --n-step in the steps that an action takes to show, as the warm-up finds them
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
     action_penalty: flags.NonNegative = 0.0  # weight of the actor's squared output before tanh, in its loss
     noise_decay: flags.Fraction = 0.0  # share of the exploration noise that goes, linearly, over the run
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
-    warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, if gains are rare
+    warm_up_reach: flags.Fraction = 1.0  # share of the actions' range that the warm-up uses, about its middle
+    warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, where it helps
     forfeit_steps: flags.NonNegative = 0.0  # if the body topples, a fall also costs up to so many steps' mean reward
     xqc: flags.Shapes[bool] = False  # replace TD3's networks and update with XQC's, which always normalise rewards
     target_entropy: flags.Finite = -0.5  # with --xqc, the entropy to keep, in nats an action dimension; at most ln 2
@@ -172,6 +175,7 @@ class State(NamedTuple):
 def init_state(args: Args, env: Episodes) -> State:
     key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
     obs, action = env.current_obs, env.action_space.sample()
+    scales_rewards = args.normalize_reward or args.xqc  # the bins have a fixed range
     if args.xqc:
         actor, critics = init_xqc(obs.size, action.size, args)
     else:
@@ -186,8 +190,8 @@ def init_state(args: Args, env: Episodes) -> State:
         critic_optimizer=optax.adam(args.learning_rate).init(critics),
         key=key,
         obs_moments=init_moments(obs.shape) if args.normalize_obs else None,
-        returns=np.zeros(args.num_envs) if args.normalize_reward or args.xqc else None,
-        return_stats=(init_moments(()), np.zeros(())) if args.normalize_reward or args.xqc else None,
+        returns=np.zeros(args.num_envs) if scales_rewards else None,
+        return_stats=(init_moments(()), np.zeros(())) if scales_rewards else None,
         value_limit=jnp.zeros(()) if args.clip_target else None,
         drift=np.zeros((args.num_envs, action.size)) if args.warm_up_memory else None,
         topples=np.array(False) if args.forfeit_steps else None,
@@ -254,12 +258,13 @@ def warm_up(
 ) -> tuple[State, np.ndarray]:
     """Uniform actions, or clip(z) with z = rho z + sqrt(1 - rho^2) noise, which pushes one way for a while.
 
-    That is only for tasks whose `rewards` so far are rarely positive. It throws a HalfCheetah on its back.
+    That is only for a plant that lags, in which uniform actions cancel out, or whose `rewards` are rarely positive.
+    It throws a HalfCheetah on its back.
     """
-    if state.drift is None or np.count_nonzero(rewards > 0) >= RARE * len(rewards):
-        return state, rng.uniform(-1, 1, shape)
+    if state.drift is None or not (state.lag or np.count_nonzero(rewards > 0) < RARE * len(rewards)):
+        return state, args.warm_up_reach * rng.uniform(-1, 1, shape)
     drift = args.warm_up_memory * state.drift + (1 - args.warm_up_memory**2) ** 0.5 * rng.normal(size=shape)
-    return state._replace(drift=drift), drift.clip(-1, 1)
+    return state._replace(drift=drift), args.warm_up_reach * drift.clip(-1, 1)
 
 
 def body_topples(buffer: ReplayBuffer) -> bool:
@@ -290,14 +295,15 @@ def sensor_lag(buffer: ReplayBuffer) -> int:
     return 0
 
 
-def with_findings(state: State, buffer: ReplayBuffer) -> State:
-    """What the warm-up's random actions have shown of the env."""
-    if state.topples is not None and body_topples(buffer):
+def with_findings(state: State, buffer: ReplayBuffer, now: range, args: Args) -> State:
+    """What the warm-up has shown of the env. The lag is also sought halfway, as it changes the rest of the warm-up."""
+    halfway, at_end = args.learning_starts // 2 in now, args.learning_starts in now
+    if args.add_lag and (halfway or at_end) and not state.lag and (lag := sensor_lag(buffer)):
+        print(f"The observations lag the actions by {lag}, so --add-lag makes n {args.n_step * (1 + lag)}.")
+        state = state._replace(lag=np.array(lag))
+    if args.forfeit_steps and at_end and body_topples(buffer):
         print("The warm-up's episodes end in falls, so --forfeit-steps applies.")
         state = state._replace(topples=np.array(True))
-    if state.lag is not None and (lag := sensor_lag(buffer)):
-        print(f"The observations lag the actions by {lag}, so --add-lag adds twice that to --n-step.")
-        state = state._replace(lag=np.array(lag))
     return state
 
 
@@ -335,7 +341,7 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
 def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, lag: int = 0, forfeit_steps: float = 0.0) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step + 2 * lag - 1):  # an effect that starts after the lag needs as long again to build
+    for _ in range(args.n_step * (1 + lag) - 1):  # an action takes 1 + lag steps to show
         following = buffer.successor[last]
         goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
         last = np.where(goes_on, following, last)
@@ -435,8 +441,8 @@ def train(args: Args) -> dict[str, Any]:
             if state.obs_moments is not None:
                 state = state._replace(obs_moments=observe(state.obs_moments, obs, buffer["obs"], envs.live))
 
-            if earlier <= args.learning_starts < step and len(buffer) and not args.init_from:
-                state = with_findings(state, buffer)
+            if len(buffer) and not args.init_from:
+                state = with_findings(state, buffer, range(earlier, step), args)
 
             # Act and learn. Both calls return at once, so the update runs while the envs step.
             if step <= args.learning_starts and not args.init_from:
@@ -466,8 +472,11 @@ def train(args: Args) -> dict[str, Any]:
 # --xqc: the frugal preset's networks and update, after XQC (Palenicek et al., 2025). TD3 needs nothing of this part.
 
 BINS = np.linspace(-5, 5, 32, dtype=np.float32)  # the values that a critic weighs, in the rewards' unit
-FIRST_ALPHA, ALPHA_RATE = 0.01, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
+FIRST_ALPHA, ALPHA_RATE = 1e-3, 2e-3  # the entropy's weight, and the most that an update changes its logarithm
 ENTROPY_BAND = 0.25  # within so many nats of the target, alpha slows down
+MEAN_GAIN = 0.25  # slows the actor's mean, or it would reach the bounds before the critics know anything
+TARGET_WIDTH = 0.75  # in bins: the Gaussian then covers a few, and they keep its mean
+MOMENTUM = 0.5  # Adam's, as in CrossQ
 
 
 def init_xqc(obs_size: int, action_size: int, args: Args) -> tuple[Params, tuple[Params, Params]]:
@@ -489,8 +498,8 @@ def sample_action(actor: Params, obs: jax.Array, noise: Any) -> tuple[jax.Array,
     for layer in actor["hidden"]:  # with LayerNorm
         x = nn.relu(jax.nn.standardize(x @ layer["weight"]) * layer["gain"] + layer["bias"])
     mean, spread = jnp.split(x @ actor["weight"] + actor["bias"], 2, axis=-1)
-    log_std = -5 + 7 * nn.sigmoid(2 * spread + 1)  # within [-5, 2], and near 0 at first
-    x = mean + jnp.exp(log_std) * noise
+    log_std = -5 + 7 * nn.sigmoid(2 * spread)  # within [-5, 2], and near -1.5 at first
+    x = MEAN_GAIN * mean + jnp.exp(log_std) * noise
     log_slope = 2 * (jnp.log(2) - x - nn.softplus(-2 * x))  # log(1 - tanh(x)^2)
     return nn.tanh(x), jnp.sum(jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope, axis=-1)
 
@@ -519,7 +528,7 @@ def xqc_critic_loss(
     (q1, next_q1), (q2, next_q2) = (jnp.split(nn.softmax(each) @ BINS, 2) for each in logits)
     target = batch.reward + (1 - batch.terminated) * args.gamma * (jnp.minimum(next_q1, next_q2) + bonus)
     distance = (jnp.clip(jax.lax.stop_gradient(target), BINS[0], BINS[-1])[:, None] - BINS) / (BINS[1] - BINS[0])
-    chances = nn.softmax(-0.5 * (distance / 0.75) ** 2)  # (batch, bins)
+    chances = nn.softmax(-0.5 * (distance / TARGET_WIDTH) ** 2)  # (batch, bins)
     first, second = (optax.softmax_cross_entropy(each[: len(target)], chances).mean() for each in logits)
     return first + second, (list(stats), critic_metrics(first, second, q1, q2))
 
@@ -551,7 +560,7 @@ def xqc_update(state: State, batches: Batch, learning_rate: float, args: Args) -
     def critic_step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
         critics, critic_optimizer = carry
         grads, seen = jax.grad(xqc_critic_loss, has_aux=True)(critics, *inputs, args)
-        critics, critic_optimizer = adam_step(critics, grads, critic_optimizer, learning_rate, momentum=0.5)
+        critics, critic_optimizer = adam_step(critics, grads, critic_optimizer, learning_rate, MOMENTUM)
         return (tuple(map(with_unit_weights, critics)), critic_optimizer), seen
 
     carry, inputs = (state.critics, state.critic_optimizer), (batches, next_actions, -alpha * next_log_pi)
@@ -561,7 +570,7 @@ def xqc_update(state: State, batches: Batch, learning_rate: float, args: Args) -
 
     gradient = jax.value_and_grad(xqc_actor_loss, has_aux=True)
     (loss, entropy), grads = gradient(state.actor, critics, stats, obs, noise[0], alpha)
-    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate, momentum=0.5)
+    actor, actor_optimizer = adam_step(state.actor, grads, state.actor_optimizer, learning_rate, MOMENTUM)
     shortfall = jnp.clip((args.target_entropy - entropy) / ENTROPY_BAND, -1, 1)
 
     return state._replace(

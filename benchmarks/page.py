@@ -118,7 +118,7 @@ preset.
 def frugal(raw: Raw) -> str:
     envs = WALKERS + BODIES
     returns = table(
-        [f"Greedy return after 100,000 steps, {span(plan.SEEDS[1:4])}", *envs],
+        [f"Greedy return after 100,000 steps, {span(plan.FRUGAL_SEEDS)}", *envs],
         ["`--preset frugal`", *(raw.each(f"frugal/{env}/*", "greedy") for env in envs)],
         ["Its minutes", *(number(raw.middle(f"frugal/{env}/*", "minutes"), ".1f") for env in envs)],
         [f"SBX's CrossQ after {plan.CROSSQ_MINUTES} minutes", *(raw.each(f"crossq/{env}", "greedy") for env in envs)],

@@ -12,7 +12,7 @@ OFFLINE = "td3_offline2online_jax.py"
 CLEANRL = f"-m benchmarks.peers.cleanrl {{peer}}/{TD3}"
 RIVAL = "-m benchmarks.peers.td3 --exploration-noise 0.2 --tau 0.02 --library"
 WALKERS, BODIES = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"), ("Ant-v4", "Humanoid-v4")
-SEEDS, SAC_SEEDS = (51, 52, 53, 54, 55), (41, 42, 43, 44, 45)
+SEEDS, FRUGAL_SEEDS, SAC_SEEDS = (51, 52, 53, 54, 55), (61, 62, 63), (41, 42, 43, 44, 45)
 RACE_MINUTES, CROSSQ_MINUTES = 3, 6.3
 ABLATION_STEPS = 12_000
 UNDONE = {  # each of the frugal preset's parts, put back to the default
@@ -54,7 +54,7 @@ def td3_returns() -> dict[str, Job]:
     for seed in SEEDS:
         task = f"--env-id MountainCarContinuous-v0 --total-timesteps 100000 --seed {seed}"
         jobs[f"sparse/{seed}"] = Job(f"{TD3} --preset fast {task}")
-    for seed, env in product(SEEDS[1:4], WALKERS + BODIES):
+    for seed, env in product(FRUGAL_SEEDS, WALKERS + BODIES):
         jobs[f"frugal/{env}/{seed}"] = Job(f"{TD3} --preset frugal --env-id {env} --seed {seed}")
     for env in WALKERS[::2]:
         task = f"--cpu-minutes {CROSSQ_MINUTES} --env-id {env} --seed {SEEDS[0]}"

@@ -42,7 +42,8 @@ def test_an_actions_density_is_a_squashed_gaussians(state):
     obs, noise, *_ = transitions(20)
     x = torch.tensor(np.c_[obs, np.ones(20, "f")])
     mean, spread = through(tensors(state.actor), x, torch.nn.LayerNorm(5)).detach().double().chunk(2, -1)
-    std = (-5 + 7 * (2 * spread + 1).sigmoid()).exp()
+    std = (-5 + 7 * (2 * spread).sigmoid()).exp()
+    mean = mean / 4
     noise = noise / np.maximum(std.numpy(), 1).astype("f")  # where tanh is not yet 1
     action, log_pi = td3.sample_action(state.actor, obs, noise)
     squashed = distributions.TransformedDistribution(distributions.Normal(mean, std), distributions.TanhTransform())
@@ -55,6 +56,13 @@ def test_the_actor_sees_how_large_an_observation_is(state):
     obs = transitions(20).obs
     near, far = (td3.sample_action(state.actor, scale * obs, 0.0)[0] for scale in (0.3, 3))
     assert abs(near - far).max() > 0.01
+
+
+def test_a_new_actor_is_gentle():
+    args = td3.Args(preset="frugal", env_id="Hopper-v5")
+    obs, noise, *_ = transitions(1000)
+    actions, _ = td3.sample_action(td3.init_state(args, td3.build_env(args)).actor, obs, noise)
+    assert 0.15 < np.mean(actions**2) ** 0.5 < 0.3
 
 
 @pytest.mark.parametrize("length", [5, 50])

@@ -189,6 +189,19 @@ def test_a_warm_up_with_memory_keeps_its_spread_and_its_direction():
     assert uniform.var() == pytest.approx(1 / 3, abs=0.02)
 
 
+def test_a_lag_gives_the_warm_up_its_memory_even_if_gains_are_common():
+    args, rng = td3.Args(env_id="Pendulum-v1", warm_up_memory=0.999), np.random.default_rng(0)
+    state = td3.State(*[None] * 7, drift=np.full((50, 1), 0.5), lag=np.array(2))
+    assert td3.warm_up(state, np.ones(9), rng, (50, 1), args)[1] == pytest.approx(0.5, abs=0.2)
+
+
+@pytest.mark.parametrize("drift", [None, np.zeros((5000, 1))])
+def test_the_warm_up_fills_its_reach(drift):
+    args, rng = td3.Args(env_id="Pendulum-v1", warm_up_reach=0.3), np.random.default_rng(0)
+    _, actions = td3.warm_up(td3.State(*[None] * 7, drift=drift), -np.ones(9), rng, (5000, 1), args)
+    assert (actions.min(), actions.max()) == pytest.approx((-0.3, 0.3), abs=1e-3)
+
+
 @pytest.mark.parametrize(("env_id", "topples"), [("Hopper-v5", True), ("Ant-v5", False), ("Pendulum-v1", False)])
 def test_the_warm_up_finds_which_body_topples_and_that_none_lags(env_id, topples):
     call(TD3, "--preset fast --total-timesteps 5016 --eval-episodes 0 --run-dir run --env-id", env_id)
