@@ -64,7 +64,8 @@ PRESETS = {
         "learning_rate": 3e-3,
         "anneal_lr": True,
         "normalize_obs": True,
-        "n_step": 2,
+        "n_step": 4,
+        "anneal_n": True,
         "xqc": True,
         "checkpoint_frequency": 5000,
     },
@@ -97,6 +98,7 @@ class Args(RunArgs):
     actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
+    anneal_n: bool = False  # lower n from --n-step to 1, in equal parts of the run
     add_lag: bool = False  # count --n-step in the steps that an action takes to show, as the warm-up finds them
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
@@ -299,7 +301,7 @@ def with_findings(state: State, buffer: ReplayBuffer, now: range, args: Args) ->
     """What the warm-up has shown of the env. The lag is also sought halfway, as it changes the rest of the warm-up."""
     halfway, at_end = args.learning_starts // 2 in now, args.learning_starts in now
     if args.add_lag and (halfway or at_end) and not state.lag and (lag := sensor_lag(buffer)):
-        print(f"The observations lag the actions by {lag}, so --add-lag makes n {args.n_step * (1 + lag)}.")
+        print(f"The observations lag the actions by {lag}, so --add-lag multiplies --n-step by {1 + lag}.")
         state = state._replace(lag=np.array(lag))
     if args.forfeit_steps and at_end and body_topples(buffer):
         print("The warm-up's episodes end in falls, so --forfeit-steps applies.")
@@ -338,10 +340,16 @@ def widen_limit(limit: jax.Array, batch: Batch, args: Args) -> jax.Array:
     return jnp.maximum(limit, jnp.max(abs(batch.reward) * horizon))
 
 
-def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, lag: int = 0, forfeit_steps: float = 0.0) -> Batch:
+def rewards_to_sum(state: State, progress: float, args: Args) -> int:
+    """A long sum carries rewards back quickly, and a short one has less bias. An action takes 1 + lag steps to show."""
+    n = args.n_step - int(args.n_step * progress) if args.anneal_n else args.n_step
+    return n * (1 + int(state.lag or 0))
+
+
+def look_ahead(buffer: ReplayBuffer, batch: Batch, args: Args, n: int, forfeit_steps: float = 0.0) -> Batch:
     """Stretch each transition over k <= n steps, so that y = r_0 + ... + gamma^(k-1) r_(k-1) + gamma^k Q'(s_k)."""
     reward, last, weight = batch.reward, batch.indices, np.ones_like(batch.reward)  # weight = gamma^(k-1)
-    for _ in range(args.n_step * (1 + lag) - 1):  # an action takes 1 + lag steps to show
+    for _ in range(n - 1):
         following = buffer.successor[last]
         goes_on = following >= 0  # not at an episode's end, nor at an env's newest row
         last = np.where(goes_on, following, last)
@@ -424,7 +432,7 @@ def train(args: Args) -> dict[str, Any]:
     args = AGENT.settled(args)
     if not updates_by(args.total_timesteps, args):
         warn(f"this run makes no update: it ends at step {args.total_timesteps}; see --learning-starts")
-    run = Run(args, AGENT, scheduled=args.anneal_lr or args.noise_decay > 0 or args.forfeit_steps > 0)
+    run = Run(args, AGENT, scheduled=any((args.anneal_lr, args.anneal_n, args.noise_decay, args.forfeit_steps)))
 
     with make_envs(args, build_env, one_will_do=True) as envs, run:
         args = envs.args  # with one env, if a preset's many cannot be built
@@ -451,10 +459,10 @@ def train(args: Args) -> dict[str, Any]:
                 noise = rng.normal(0, 1 - args.noise_decay * progress, action_shape).astype(np.float32)
                 chosen = act(state.actor, state.obs_moments, obs, noise, args)
             learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
-            lag, forfeit = int(state.lag or 0), args.forfeit_steps * progress if state.topples else 0
+            n, forfeit = rewards_to_sum(state, progress, args), args.forfeit_steps * progress if state.topples else 0
             for _ in range(updates_by(step, args) - updates_by(earlier, args) if len(buffer) else 0):
                 batches = buffer.sample(rng, (args.policy_frequency, args.batch_size))
-                batches = look_ahead(buffer, batches, args, lag, forfeit)
+                batches = look_ahead(buffer, batches, args, n, forfeit)
                 state, metrics = (xqc_update if args.xqc else update)(state, batches, learning_rate, args)
                 run.log(step, metrics, every=100)
 

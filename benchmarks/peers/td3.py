@@ -119,7 +119,7 @@ def train_sbx(args: Args, scorer: Scorer) -> None:
 
 
 def train_crossq(args: Args, scorer: Scorer) -> None:
-    """With the frugal preset's sizes. On a CPU, its own critics of 2,048 units would hardly begin to learn."""
+    """With sizes like the frugal preset's. On a CPU, its own critics of 2,048 units would hardly begin to learn."""
     import sbx
     from stable_baselines3.common.evaluation import evaluate_policy
 

@@ -127,7 +127,7 @@ def test_alpha_rises_while_the_entropy_is_below_its_target(state, target, direct
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--no-xqc"])
 def test_a_run_resumes_exactly_and_its_model_plays_and_exports(flags, capsys):
-    flags = SHORT[TD3], "--preset frugal --no-anneal-lr --hidden-sizes 8 --actor-sizes 4 4 4", flags
+    flags = SHORT[TD3], "--preset frugal --no-anneal-lr --no-anneal-n --hidden-sizes 8 --actor-sizes 4 4 4", flags
     call(TD3, *flags, "--run-dir unbroken")
     call(TD3, *flags, "--run-dir run --total-timesteps 200")
     call(TD3, "--resume --run-dir run --total-timesteps 300")

@@ -146,7 +146,7 @@ def test_n_step_targets_stop_at_an_episodes_end_and_at_the_newest_row(seed):
             buffer.add_steps(np.array([[episode, t]]), np.zeros((1, 1)), steps)
 
     kept = np.arange(len(history))[-buffer.capacity :]
-    batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args)
+    batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args, args.n_step)
     seen = batch.reward + args.gamma * (1 - batch.terminated) * batch.next_obs[:, 1]  # taking Q'(s) to be its time
     for first, target in zip(kept, seen, strict=True):
         rows = [row for row in history[first : first + args.n_step] if row[0] == history[first][0]]
@@ -244,7 +244,7 @@ def test_episodes_that_end_by_their_nature_are_no_falls(episodes, topples):
 )
 def test_only_a_fall_forfeits(episodes, charges):
     buffer, args = buffer_of(*episodes, timed_out=True), td3.Args(gamma=0.5, n_step=2)
-    plain, charged = (td3.look_ahead(buffer, buffer.take(np.arange(6)), args, 0, steps).reward for steps in (0, 10))
+    plain, charged = (td3.look_ahead(buffer, buffer.take(np.arange(6)), args, 2, steps).reward for steps in (0, 10))
     np.testing.assert_allclose(plain - charged, charges)  # the mean reward is 2, without the terminal one
 
 
@@ -264,10 +264,12 @@ def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed, memory):
     assert td3.sensor_lag(buffer) == found
 
 
-def test_a_lag_lengthens_the_targets_sum():
-    buffer = buffer_of([1, 1, 1, 1, 1])
-    batch = td3.look_ahead(buffer, buffer.take(np.arange(1)), td3.Args(gamma=0.5, n_step=2), lag=1)
-    assert batch.reward == 1 + 0.5 + 0.25 + 0.125
+@pytest.mark.parametrize(
+    ("anneal", "lag", "sums"), [(False, None, [3] * 6), (True, None, [3, 3, 2, 2, 1, 1]), (True, 2, [9, 9, 6, 6, 3, 3])]
+)
+def test_n_falls_in_equal_parts_of_the_run_and_grows_with_a_lag(anneal, lag, sums):
+    state, args = td3.State(*[None] * 7, lag=lag), td3.Args(n_step=3, anneal_n=anneal)
+    assert [td3.rewards_to_sum(state, progress, args) for progress in (0, 0.33, 0.34, 0.66, 0.67, 0.999)] == sums
 
 
 def test_the_preset_goes_on_with_one_env_where_a_second_cannot_be_built(capsys):

@@ -42,7 +42,7 @@ def test_n_step_sums_follow_each_envs_own_episode_though_all_observations_are_al
             buffer.load_state_dict(saved)
 
     kept = np.arange(20 * count)[-buffer.capacity :]
-    batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args)
+    batch = td3.look_ahead(buffer, buffer.take(kept % buffer.capacity), args, args.n_step)
     for row, target in zip(kept, batch.reward + args.gamma * (1 - batch.terminated) * 10, strict=True):  # Q' is 10
         (first, env), total = divmod(row, count), 0.0
         for k, t in enumerate(range(first, min(first + args.n_step, 20))):
