@@ -98,8 +98,8 @@ class Args(RunArgs):
     actor_sizes: flags.Widths | None = None  # the actor's widths, if they are others
     critic_activation: flags.Shapes[Literal["relu", "silu"]] = "relu"  # the critics' non-linearity; the actor's is ReLU
     n_step: flags.PositiveInt = 1  # rewards that the critics' target sums before it bootstraps
-    anneal_n: bool = False  # lower n from --n-step to 1, in equal parts of the run
-    add_lag: bool = False  # count --n-step in the steps that an action takes to show, as the warm-up finds them
+    anneal_n: bool = False  # sum ever fewer rewards, from --n-step down to 1, in equal parts of the run
+    add_lag: bool = False  # multiply --n-step by 1 + the steps by which the warm-up finds observations to lag
     updates_per_step: flags.Positive = 1.0  # critic steps per env step, made in groups of d; may be below 1
     normalize_reward: flags.Shapes[bool] = False  # divide rewards by the running size of the discounted return
     action_penalty: flags.NonNegative = 0.0  # weight of the actor's squared output before tanh, in its loss
@@ -107,7 +107,7 @@ class Args(RunArgs):
     clip_target: bool = False  # keep the critics' target within the values that the rewards so far allow
     average_critics: bool = False  # the actor climbs the mean of both critics, not the first alone
     warm_up_reach: flags.Fraction = 1.0  # share of the actions' range that the warm-up uses, about its middle
-    warm_up_memory: flags.ProperFraction = 0.0  # a warm-up action's correlation with the last, where it helps
+    warm_up_memory: flags.ProperFraction = 0.0  # warm-up actions' correlation, given a lag or rare gains
     forfeit_steps: flags.NonNegative = 0.0  # if the body topples, a fall also costs up to so many steps' mean reward
     xqc: flags.Shapes[bool] = False  # replace TD3's networks and update with XQC's, which always normalise rewards
     target_entropy: flags.Finite = -0.5  # with --xqc, the entropy to keep, in nats an action dimension; at most ln 2
@@ -300,7 +300,7 @@ def sensor_lag(buffer: ReplayBuffer) -> int:
 def with_findings(state: State, buffer: ReplayBuffer, now: range, args: Args) -> State:
     """What the warm-up has shown of the env. The lag is also sought halfway, as it changes the rest of the warm-up."""
     halfway, at_end = args.learning_starts // 2 in now, args.learning_starts in now
-    if args.add_lag and (halfway or at_end) and not state.lag and (lag := sensor_lag(buffer)):
+    if args.add_lag and (halfway or at_end) and (lag := sensor_lag(buffer)) != state.lag:
         print(f"The observations lag the actions by {lag}, so --add-lag multiplies --n-step by {1 + lag}.")
         state = state._replace(lag=np.array(lag))
     if args.forfeit_steps and at_end and body_topples(buffer):

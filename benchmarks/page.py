@@ -140,8 +140,8 @@ def frugal(raw: Raw) -> str:
 
 {returns}
 
-SBX's CrossQ has one seed, the preset's sizes and otherwise its own defaults. The published methods have far larger
-networks, and step sizes that do not fall towards step 100,000.
+SBX's CrossQ has one seed, the preset's actor and batches, two critic layers of 256, and otherwise its own defaults.
+The published methods have far larger networks, and step sizes that do not fall towards step 100,000.
 
 {undone}"""
 

@@ -13,7 +13,7 @@ CLEANRL = f"-m benchmarks.peers.cleanrl {{peer}}/{TD3}"
 RIVAL = "-m benchmarks.peers.td3 --exploration-noise 0.2 --tau 0.02 --library"
 WALKERS, BODIES = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"), ("Ant-v4", "Humanoid-v4")
 SEEDS, FRUGAL_SEEDS, SAC_SEEDS = (51, 52, 53, 54, 55), (61, 62, 63), (41, 42, 43, 44, 45)
-RACE_MINUTES, CROSSQ_MINUTES = 3, 6.3
+RACE_MINUTES, CROSSQ_MINUTES = 3, 3.6
 ABLATION_STEPS = 12_000
 UNDONE = {  # each of the frugal preset's parts, put back to the default
     "nothing": "",

@@ -264,6 +264,23 @@ def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed, memory):
     assert td3.sensor_lag(buffer) == found
 
 
+@pytest.mark.parametrize(("step", "lag"), [(49, 3), (50, 0), (99, 3), (100, 0)])
+def test_the_lag_is_sought_halfway_and_at_the_end_and_the_newest_finding_wins(step, lag):
+    state, args = td3.State(*[None] * 7, lag=np.array(3)), td3.Args(add_lag=True, learning_starts=100)
+    assert td3.with_findings(state, buffer_of([1] * 50), range(step, step + 1), args).lag == lag
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_after_finding_a_lag_resumes_exactly(capsys):
+    flags = "--env-id Pendulum-v1 --wrappers DelayObservation(2) --add-lag --warm-up-memory 0.9 --learning-starts 4000"
+    flags += " --hidden-sizes 8 --batch-size 8 --eval-episodes 1"
+    call(TD3, flags, "--run-dir unbroken --total-timesteps 4100")
+    call(TD3, flags, "--run-dir run --total-timesteps 2100")
+    assert capsys.readouterr().out.count("lag the actions by 2") == 2
+    call(TD3, "--resume --run-dir run --total-timesteps 4100")
+    assert outcome("run")[:2] == outcome("unbroken")[:2]
+
+
 @pytest.mark.parametrize(
     ("anneal", "lag", "sums"), [(False, None, [3] * 6), (True, None, [3, 3, 2, 2, 1, 1]), (True, 2, [9, 9, 6, 6, 3, 3])]
 )
