@@ -300,7 +300,8 @@ def sensor_lag(buffer: ReplayBuffer) -> int:
 def with_findings(state: State, buffer: ReplayBuffer, now: range, args: Args) -> State:
     """What the warm-up has shown of the env. The lag is also sought halfway, as it changes the rest of the warm-up."""
     halfway, at_end = args.learning_starts // 2 in now, args.learning_starts in now
-    if args.add_lag and (halfway or at_end) and (lag := sensor_lag(buffer)) != state.lag:
+    # A lag once found stands: `sensor_lag` would misread a mix of uniform and correlated actions.
+    if args.add_lag and (halfway or at_end) and not state.lag and (lag := sensor_lag(buffer)):
         print(f"The observations lag the actions by {lag}, so --add-lag multiplies --n-step by {1 + lag}.")
         state = state._replace(lag=np.array(lag))
     if args.forfeit_steps and at_end and body_topples(buffer):

@@ -264,12 +264,6 @@ def test_the_lag_is_the_delay_of_a_noisy_sensor(delay, found, seed, memory):
     assert td3.sensor_lag(buffer) == found
 
 
-@pytest.mark.parametrize(("step", "lag"), [(49, 3), (50, 0), (99, 3), (100, 0)])
-def test_the_lag_is_sought_halfway_and_at_the_end_and_the_newest_finding_wins(step, lag):
-    state, args = td3.State(*[None] * 7, lag=np.array(3)), td3.Args(add_lag=True, learning_starts=100)
-    assert td3.with_findings(state, buffer_of([1] * 50), range(step, step + 1), args).lag == lag
-
-
 @pytest.mark.slow
 def test_a_run_that_stops_after_finding_a_lag_resumes_exactly(capsys):
     flags = "--env-id Pendulum-v1 --wrappers DelayObservation(2) --add-lag --warm-up-memory 0.9 --learning-starts 4000"
@@ -279,6 +273,8 @@ def test_a_run_that_stops_after_finding_a_lag_resumes_exactly(capsys):
     assert capsys.readouterr().out.count("lag the actions by 2") == 2
     call(TD3, "--resume --run-dir run --total-timesteps 4100")
     assert outcome("run")[:2] == outcome("unbroken")[:2]
+    with np.load("run/checkpoint.npz") as saved:
+        assert saved["state/lag"] == 2  # the correlated half has not overruled it
 
 
 @pytest.mark.parametrize(
