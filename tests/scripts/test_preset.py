@@ -273,8 +273,11 @@ def test_a_run_that_stops_after_finding_a_lag_resumes_exactly(capsys):
     assert capsys.readouterr().out.count("lag the actions by 2") == 2
     call(TD3, "--resume --run-dir run --total-timesteps 4100")
     assert outcome("run")[:2] == outcome("unbroken")[:2]
-    with np.load("run/checkpoint.npz") as saved:
-        assert saved["state/lag"] == 2  # the correlated half has not overruled it
+
+
+def test_a_lag_found_halfway_stands_at_the_warm_ups_end():
+    state, args = td3.State(*[None] * 7, lag=np.array(3)), td3.Args(add_lag=True, learning_starts=100)
+    assert td3.with_findings(state, buffer_of([1] * 100), range(100, 101), args).lag == 3
 
 
 @pytest.mark.parametrize(
